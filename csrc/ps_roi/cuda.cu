@@ -49,7 +49,7 @@ struct AxesPlanner {
 };
 
 template <class S, class T = Compute<S>>
-__global__ void __launch_bounds__(kRoiThreads)
+__global__ void __launch_bounds__(kRoiThreads, sizeof(T) == 4 ? 3 : 1)
     gather_bins(Planes grad, Planes map, int64_t bin_stride, int64_t all_channels, unsigned slices,
                 Parts parts, const PsAxis<T>* axes) {
   __shared__ T weights[kWarp][kRows + kWarp + 1];  // of each hit: rows, columns, padding to odd
