@@ -19,4 +19,7 @@ void prepare_memory(void* data, int64_t bytes);
 // Whether small scratch may come from the thread's stack, and large tensors from recycled blocks.
 extern const bool kBypassesAllocator;
 
+// Scratch requests below this size share allocations of this size; with 0, each gets its own.
+extern const int64_t kArenaBytes;
+
 }  // namespace rcnn::backend

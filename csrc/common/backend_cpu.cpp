@@ -13,6 +13,7 @@ const bool kBypassesAllocator = false;  // one buffer for all would hide an over
 #else
 const bool kBypassesAllocator = true;
 #endif
+const int64_t kArenaBytes = 0;
 
 void register_op(const char* name, const char* schema, BoxedOp op) {
   static StableLibrary schemas(StableLibrary::Kind::FRAGMENT, "rcnn_ops", nullptr, __FILE__, 0);

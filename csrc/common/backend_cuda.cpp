@@ -7,6 +7,7 @@ namespace rcnn::backend {
 using torch::stable::detail::StableLibrary;
 
 const bool kBypassesAllocator = false;
+const int64_t kArenaBytes = 1 << 20;  // the most that the small pool of torch's allocator serves
 
 void register_op(const char* name, const char*, BoxedOp op) {
   static StableLibrary kernels(StableLibrary::Kind::IMPL, "rcnn_ops", "CUDA", __FILE__, 0);

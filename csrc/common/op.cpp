@@ -155,11 +155,17 @@ Tensor Call::cast(const Tensor& tensor, DType dtype) const {
 void* Call::stream() const { return backend::current_stream(device_index_); }
 
 void* Call::allocate(int64_t bytes) {
-  if (backend::kBypassesAllocator && bytes <= kStackBytes - stack_used_) {
-    return stack_ + std::exchange(stack_used_, stack_used_ + round_up(bytes, 64));
-  }
+  const auto from_torch = [&](int64_t size) {
+    return static_cast<char*>(scratch_.emplace_back(empty({size}, DType::u8)).mutable_data_ptr());
+  };
   bytes = std::max<int64_t>(bytes, 1);  // never a null pointer, which memcpy must not get
-  return scratch_.emplace_back(empty({bytes}, DType::u8)).mutable_data_ptr();
+  if (bytes > arena_left_) {
+    if (bytes >= backend::kArenaBytes) return from_torch(bytes);
+    arena_ = from_torch(arena_left_ = backend::kArenaBytes);
+  }
+  bytes = round_up(bytes, kScratchAlignment);
+  arena_left_ -= bytes;
+  return std::exchange(arena_, arena_ + bytes);
 }
 
 int thread_count() { return static_cast<int>(torch::stable::get_num_threads()); }

@@ -57,6 +57,7 @@ class Call final : public Context {
 
  private:
   static constexpr int64_t kStackBytes = 32 << 10;  // spares small CPU calls the allocator
+  static constexpr int64_t kScratchAlignment = 128;  // a GPU's cache line
 
   void* allocate(int64_t bytes) override;
 
@@ -64,8 +65,9 @@ class Call final : public Context {
   int32_t device_type_, device_index_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
-  int64_t stack_used_ = 0;
-  alignas(64) char stack_[kStackBytes];
+  alignas(kScratchAlignment) char stack_[kStackBytes];
+  char* arena_ = stack_;  // small scratch is carved from here
+  int64_t arena_left_ = backend::kBypassesAllocator ? kStackBytes : 0;
 };
 
 // Registers the function `name` as torch.ops.rcnn_ops.<name>; `schema` starts at the parenthesis.

@@ -13,6 +13,7 @@ namespace rcnn::backend {
 using torch::stable::detail::StableLibrary;
 
 const bool kBypassesAllocator = false;
+const int64_t kArenaBytes = 0;  // so that each scratch array has bounds of its own
 
 void register_op(const char* name, const char* schema, BoxedOp op) {
   constexpr const char* kNamespace = "rcnn_ops_emulated";
