@@ -1,7 +1,7 @@
 """Rotated IoU by shapely's float64 polygon clipping."""
 
 import numpy as np
-import shapely
+import pytest
 import torch
 
 GRID = 2.0**-34  # without snapping, shapely can miss the overlap of nearly identical polygons
@@ -20,6 +20,7 @@ def corners(boxes, fmt="cxcywhr"):
 
 
 def box_iou(boxes1, boxes2, fmt="cxcywhr"):
+    shapely = pytest.importorskip("shapely")
     a = shapely.polygons(corners(boxes1, fmt).numpy())[..., :, None]
     b = shapely.polygons(corners(boxes2, fmt).numpy())[..., None, :]
     overlap = shapely.area(shapely.intersection(a, b, grid_size=GRID))
