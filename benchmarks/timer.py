@@ -44,12 +44,14 @@ def _seconds_a_call(
 ) -> float:
     batch = list(itertools.islice(inputs, calls))
     if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        end.record(stream)  # an event is created by its first record, which must not be timed
         torch.cuda.synchronize(device)
-        begin.record()
+        begin.record(stream)
         for args in batch:
             function(*args)
-        end.record()
+        end.record(stream)
         end.synchronize()
         return begin.elapsed_time(end) / 1e3 / calls
     start = time.perf_counter()
@@ -82,6 +84,11 @@ def median_seconds(
                 if time.perf_counter() > end:
                     break
     return {name: statistics.median_low(taken) for name, taken in samples.items()}
+
+
+def empty_call_seconds(device: torch.device) -> float:
+    """What the timer reports for a call that does nothing. Every row includes it."""
+    return median_seconds({"empty": Call(lambda: None)}, device, 0.05)["empty"]
 
 
 def replay_seconds(call: Call, device: torch.device) -> float | None:
