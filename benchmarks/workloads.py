@@ -38,8 +38,12 @@ def clustered_boxes(
     count: int, seed: int = 0, objects: int | None = None, image: tuple[int, int] = IMAGE
 ) -> Tensor:
     """Jittered guesses at a few objects, as before NMS; by default 20 guesses an object."""
+    return guesses(sparse_boxes(objects or math.ceil(max(count, 1) / 20), seed, image), count, seed)
+
+
+def guesses(truth: Tensor, count: int, seed: int = 0) -> Tensor:
+    """Jittered copies of boxes drawn from `truth`."""
     rng = generator(seed + 1)
-    truth = sparse_boxes(objects or math.ceil(max(count, 1) / 20), seed, image)
     truth = truth[torch.randint(len(truth), (count,), generator=rng)]
     sizes = truth[:, 2:] - truth[:, :2]
     noise = torch.randn(count, 4, generator=rng)

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torchvision
@@ -9,7 +10,7 @@ from torchvision.ops.boxes import _batched_nms_coordinate_trick, _batched_nms_va
 import rcnn_ops
 
 from .. import workloads
-from ..case import Case, Draw, Op, Settings
+from ..case import Case, Draw, Function, Op, Settings
 from ..scenes import SCENES
 
 THRESHOLD = 0.5
@@ -29,15 +30,30 @@ def exact_nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, threshold: flo
     return order[kept[order]]
 
 
-def _loop(boxes: Tensor, scores: Tensor, threshold: float, cap: int, idxs: Tensor) -> list[Tensor]:
-    images = zip(boxes, scores, idxs, strict=True)
-    return [torchvision.ops.batched_nms(*image, threshold)[:cap] for image in images]
+def _loop(
+    nms: Function,
+    boxes: Tensor,
+    scores: Tensor,
+    threshold: float,
+    cap: int,
+    idxs: Tensor,
+    score_threshold: float | None = None,
+) -> list[Tensor]:
+    """`padded_nms`'s job, done by a batched NMS of one image at a time."""
+
+    def kept(boxes: Tensor, scores: Tensor, idxs: Tensor) -> Tensor:
+        if score_threshold is None:
+            return nms(boxes, scores, idxs, threshold)[:cap]
+        (passing,) = torch.where(scores > score_threshold)
+        return passing[nms(boxes[passing], scores[passing], idxs[passing], threshold)[:cap]]
+
+    return [kept(*image) for image in zip(boxes, scores, idxs, strict=True)]
 
 
 def _exact_padded(
-    boxes: Tensor, scores: Tensor, threshold: float, cap: int, idxs: Tensor
+    boxes: Tensor, scores: Tensor, threshold: float, cap: int, idxs: Tensor, *options: float
 ) -> tuple[Tensor, Tensor]:
-    kept = [exact_nms(*image, threshold)[:cap] for image in zip(boxes, scores, idxs, strict=True)]
+    kept = _loop(exact_nms, boxes, scores, threshold, cap, idxs, *options)
     rows = [torch.nn.functional.pad(row, (0, cap - len(row)), value=-1) for row in kept]
     return torch.stack(rows), idxs.new_tensor([len(row) for row in kept])
 
@@ -64,7 +80,11 @@ BATCHED = Op(
 # On the CPU torchvision shifts coordinates wherever that is the faster of its two paths.
 BOTH_PATHS = {**BATCHED.rivals, "torchvision shifted": _batched_nms_coordinate_trick}
 PADDED = Op(
-    "padded_nms", rcnn_ops.padded_nms, _loop, expected=_exact_padded, kept=lambda r: int(r[1].sum())
+    "padded_nms",
+    rcnn_ops.padded_nms,
+    partial(_loop, torchvision.ops.batched_nms),
+    expected=_exact_padded,
+    kept=lambda answer: int(answer[1].sum()),
 )
 OPS = NMS, BATCHED, PADDED
 
@@ -96,6 +116,17 @@ def _survey(tiles: int, seed: int) -> Case:
     return Case(op, f"{len(boxes)} at constant density", (boxes, scores.flatten(), THRESHOLD))
 
 
+def _capped(uncapped: Case, cap: int) -> Case:
+    op = replace(
+        NMS,
+        ours=partial(rcnn_ops.nms, max_output=cap),
+        torchvision=lambda *args: torchvision.ops.nms(*args)[:cap],
+        expected=lambda boxes, scores, threshold: exact_nms(boxes, scores, None, threshold)[:cap],
+        patched=False,
+    )
+    return Case(op, f"{uncapped.label}, cap {cap}", uncapped.args)
+
+
 def cases(settings: Settings) -> Iterator[Case]:
     seed, quick = settings.seed, settings.quick
     for count, goal in [(100, 5), (1000, 15), (5000, 60), (30000, 200)]:
@@ -108,6 +139,10 @@ def cases(settings: Settings) -> Iterator[Case]:
     for photo in workloads.real_detections("faces")[: 0 if quick else 1]:
         args = photo["boxes"], photo["scores"], THRESHOLD
         yield Case(NMS, f"{len(args[0])} real faces", args)
+    if not quick:
+        crowd = workloads.clustered_boxes(30000, seed, objects=60), workloads.scores(30000, seed)
+        yield (uncapped := Case(NMS, "30000 on 60 objects", (*crowd, THRESHOLD)))
+        yield _capped(uncapped, 1000)  # which is not reached
     for tiles in () if quick else (100, 1000):
         yield _survey(tiles, seed)
 
@@ -123,6 +158,10 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     padded = *_batch(16, 8400, "clustered", seed), THRESHOLD, 300, _classes((16, 8400), 80, seed)
     yield Case(PADDED, "16 x 8400 boxes x 80 classes, cap 300", padded, 30)
+    if not quick:
+        boxes, scores = _batch(1, 90000, "clustered", seed)
+        filtered = boxes, scores, THRESHOLD, 100, _classes((1, 90000), 90, seed), 0.99
+        yield Case(PADDED, "1 x 90000 boxes x 90 classes, 1% pass, cap 100", filtered)
 
 
 def draw(op: Op, choose: Draw) -> Case:

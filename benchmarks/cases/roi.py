@@ -14,6 +14,7 @@ from ..case import Case, Draw, Op, Settings
 from ..peers import pair, roi_rows
 
 STRIDES = (4, 8, 16, 32)
+LARGE = (200, 400)  # the sides of objects that fill much of a photo
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 
 
@@ -79,12 +80,16 @@ def row(
     image: tuple[int, int] = workloads.IMAGE,
     stride: int = 16,
     sides: tuple[float, float] = (32, 640),  # of all sizes, so that every level gets some
+    objects: int | None = None,  # in each image, with all RoIs piled on them, as in training
 ) -> Case:
     def level(stride: int) -> Tensor:
         shape = images, channels, image[0] // stride, image[1] // stride
         return feature_map(shape, layout, seed).to(dtype)
 
     boxes = workloads.sparse_boxes(count, seed, image, sides)
+    if objects:
+        piles = workloads.sparse_boxes(objects * images, seed, image, sides).split(objects)
+        boxes = torch.cat([workloads.guesses(pile, count // images, seed) for pile in piles])
     boxes = boxes.to(torch.promote_types(dtype, torch.float32))
     lists = list(boxes.tensor_split(images))
     args: tuple[Any, ...]
@@ -94,6 +99,8 @@ def row(
         args = level(stride), roi_rows(lists), size, 1 / stride, *[ratio] * (op is ALIGN)
     label = f"{count} RoIs x {channels}" + f" to {size} x {size}" * (size != 7)
     label += f", {images} images" * (images > 1) + f", stride {stride}" * (stride != 16)
+    label += f", {sides[0]} to {sides[1]} px" * (sides[0] >= LARGE[0] and not objects)
+    label += f", piled on {objects}" * bool(objects)
     if op is not POOL and ratio != 2:
         label += ", adaptive" if ratio < 0 else f", ratio {ratio}"
         # torchvision adds a bin's many samples one after another, which rounds more.
@@ -105,25 +112,41 @@ def row(
 def cases(settings: Settings) -> Iterator[Case]:
     align, pyramid, pool = (functools.partial(row, op, seed=settings.seed) for op in OPS)
     whole_images: dict[str, Any] = {"stride": 1, "sides": (16, 256)}
+    training: dict[str, Any] = {"images": 2, "objects": 2, "sides": LARGE, "backward": True}
+    mixed_precision: dict[str, Any] = {"layout": NHWC, "dtype": torch.float16}
     yield align(10, 256, 3)
     yield align(1000, 256, 12)
     yield align(1000, 256, 15, backward=True)
     if not settings.quick:
         yield align(1000, 256, 12, layout=NHWC)
+        yield align(1000, 256, **mixed_precision)
         yield align(1000, 256, 12, ratio=-1)
         yield align(1000, 256, 12, ratio=-1, layout=NHWC)
         yield align(1000, 256, 15, ratio=-1, layout=NHWC, backward=True)
+        yield align(1024, 256, **training)
+        yield align(2048, 256, images=16, backward=True)
+        yield align(128, 1024, ratio=-1, size=14)  # a C4 backbone's single map
+        yield align(128, 1024, ratio=-1, size=14, backward=True)
         yield align(128, 1, 2, ratio=-1, size=28, images=4, **whole_images)  # mask targets
+        yield align(128, 1, ratio=-1, size=28, images=4, stride=1, sides=LARGE)
     yield align(100, 3, 2, ratio=1, size=32, **whole_images)  # crops
     yield pyramid(1000, 256, 12)
     if not settings.quick:
         yield pyramid(1000, 256, 12, layout=NHWC)
+        yield pyramid(1000, 256, **mixed_precision)
         yield pyramid(1000, 256, 15, backward=True)
+        yield pyramid(1024, 256, **training)
+        yield pyramid(1024, 256, **training, **mixed_precision)
+        yield pyramid(2048, 256, images=16, image=(512, 512), sides=(32, 400), backward=True)
+        yield pyramid(100, 256, size=14)  # the mask head
+        yield pyramid(256, 256, size=14, **training)
     yield pool(300, 512, 22)
     if not settings.quick:
         yield pool(300, 512, 22, layout=NHWC)
         yield pool(300, 512, backward=True)
+        yield pool(256, 512, **training)
         yield pool(100, 1, 2, size=1, **whole_images)
+        yield pool(100, 256, size=1, stride=8, sides=LARGE)
 
 
 def draw_shape(
