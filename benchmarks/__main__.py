@@ -1,15 +1,18 @@
 """Checks each op's answer, then times it beside torchvision and the other peers at hand."""
 
 import argparse
+import itertools
 import json
 import logging
 import platform
 import re
 import signal
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torchvision
@@ -18,14 +21,22 @@ import rcnn_ops
 
 from . import peers
 from .calls import INTERFACES, interfaces
-from .case import Draw, Settings, families, known_ops
-from .measure import Row, measure
+from .case import Case, Draw, Settings, families, known_ops
+from .measure import Row, heading, measure
 from .table import HEADER, format_row, is_short
+from .timer import empty_call_seconds
 
 INTERFACE_WEIGHTS = {"eager": 4, "patched": 1, "compiled": 1}  # compiling a cell takes seconds
 
 
-def fixed_rows(arguments: argparse.Namespace, device: torch.device) -> Iterator[Row]:
+class Cell(NamedTuple):
+    case: Case
+    interface: str
+    budget: float  # seconds for timing each call
+    seed: int | None = None  # in a sweep
+
+
+def fixed_cells(arguments: argparse.Namespace, device: torch.device) -> Iterator[Cell]:
     settings = Settings(device, arguments.quick, arguments.seed)
     interface = arguments.interface or "eager"
     budget = 0.05 if arguments.quick or device.type == "cuda" else 0.3
@@ -33,10 +44,10 @@ def fixed_rows(arguments: argparse.Namespace, device: torch.device) -> Iterator[
         if any(op.name in arguments.ops for op in family.OPS):
             for case in family.cases(settings):
                 if case.op.name in arguments.ops and interface in interfaces(case):
-                    yield measure(case, device, interface, arguments.peers, budget)
+                    yield Cell(case, interface, budget)
 
 
-def swept_rows(arguments: argparse.Namespace, device: torch.device) -> Iterator[Row]:
+def swept_cells(arguments: argparse.Namespace) -> Iterator[Cell]:
     """A cell depends on its op and its seed alone, so `--sweep 1 --seed S` repeats it."""
     drawn = [(f.draw, op) for f in families() if hasattr(f, "draw") for op in f.OPS]
     for seed in range(arguments.seed, arguments.seed + arguments.sweep):
@@ -49,7 +60,32 @@ def swept_rows(arguments: argparse.Namespace, device: torch.device) -> Iterator[
             interface = arguments.interface or interface
             torch.set_num_threads(arguments.threads or choose.choice([1, 2]))
             if interface in offered:
-                yield {**measure(case, device, interface, arguments.peers, 0.03), "seed": seed}
+                yield Cell(case, interface, 0.03, seed)
+
+
+def measured_rows(arguments: argparse.Namespace, device: torch.device) -> Iterator[Row]:
+    """An error ends its own row alone."""
+    cells = swept_cells(arguments) if arguments.sweep else fixed_cells(arguments, device)
+    for done, cell in enumerate(itertools.islice(cells, arguments.skip, None), arguments.skip + 1):
+        try:
+            row = measure(cell.case, device, cell.interface, arguments.peers, cell.budget)
+        except Exception as error:
+            row = {**heading(cell.case, cell.interface), "error": repr(error)}
+        yield row if cell.seed is None else {**row, "seed": cell.seed}
+        if "error" in row and has_faulted(device):
+            command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], f"--skip={done}"]
+            rest = subprocess.run([*command, "--json"], capture_output=True, check=False)
+            yield from json.loads(rest.stdout)["rows"]
+            return
+
+
+def has_faulted(device: torch.device) -> bool:
+    """After an illegal address, every CUDA call of this process fails."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -66,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", action="store_true", help="print one JSON object, not a table")
     add("--threads", type=int, help="CPU threads (default: torch's; a sweep: 1 or 2)")
     add("--seed", type=int, default=0, help="draws other inputs")
+    add("--skip", type=int, default=0, metavar="N", help="go on after the first N rows")
     arguments = parser.parse_args()
     if unknown := [op for op in arguments.ops if op not in known]:
         parser.error(f"unknown op {unknown[0]}; choose from {', '.join(known)}")
@@ -75,9 +112,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments.device = arguments.device or ("cuda" if cards else "cpu")
     if arguments.device not in devices:
         parser.error(f"--device {arguments.device} is not usable here; choose from {devices}")
-    for name in ("threads", "sweep"):
-        if (value := getattr(arguments, name)) is not None and value < 1:
-            parser.error(f"--{name} must be at least 1, got {value}")
+    for name, least in {"threads": 1, "sweep": 1, "skip": 0}.items():
+        if (value := getattr(arguments, name)) is not None and value < least:
+            parser.error(f"--{name} must be at least {least}, got {value}")
     installed = peers.installed()
     if arguments.peers is None:
         arguments.peers = [] if arguments.quick else installed
@@ -110,12 +147,13 @@ def main() -> int:
         "torch": torch.__version__,
         "torchvision": torchvision.__version__,
         **peers.versions(arguments.peers),
+        "empty_call_us": round(empty_call_seconds(device) * 1e6, 1),
     }
     table = sys.stderr if arguments.json else sys.stdout
     print(", ".join(f"{key} {value}" for key, value in setup.items()), HEADER, sep="\n", file=table)
     rows = []
     try:
-        for row in (swept_rows if arguments.sweep else fixed_rows)(arguments, device):
+        for row in measured_rows(arguments, device):
             rows.append(row)
             print(format_row(row, arguments.each_peer), file=table, flush=True)
     finally:  # a run that is cut short keeps the rows that it has

@@ -15,6 +15,10 @@ from . import cases
 
 Function = Callable[..., Any]
 
+# A run that is cut short should have the core ops, and lack the whole models.
+FIRST = ("nms", "roi", "box_iou", "box_coder", "match", "stages")
+LAST = ("faster_rcnn", "patched")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -69,7 +73,8 @@ class Draw(random.Random):
 
 def families() -> list[ModuleType]:
     """Each has `OPS`, its fixed rows `cases(settings)`, and may have `draw(op, choose)`."""
-    names = [module.name for module in pkgutil.iter_modules(cases.__path__)]
+    found = [module.name for module in pkgutil.iter_modules(cases.__path__)]
+    names = [*FIRST, *(name for name in found if name not in FIRST + LAST), *LAST]
     return [importlib.import_module(f"{cases.__name__}.{name}") for name in names]
 
 

@@ -20,19 +20,23 @@ OVERHEAD_SECONDS = 20e-6
 COMPILED_SECONDS = 200e-6
 
 
+def heading(case: Case, interface: str) -> Row:
+    row: Row = {"op": case.op.name, "case": case.label + ", fwd+bwd" * bool(case.gradients)}
+    return row | {"interface": interface, "threads": torch.get_num_threads()}
+
+
 def measure(
     case: Case, device: torch.device, interface: str, libraries: Collection[str], budget: float
 ) -> Row:
     """`libraries` are the optional peers to try, from `peers.NAMES`."""
-    row: Row = {"op": case.op.name, "case": case.label + ", fwd+bwd" * bool(case.gradients)}
-    row |= {"interface": interface, "threads": torch.get_num_threads()}
+    row = heading(case, interface)
     calls = Calls(case, device, interface)
     ours = calls.ours()
     answer = ours()
     try:
         check(case, answer, calls.expected()())
     except AssertionError as error:
-        return {**row, "error": str(error)}
+        return {**row, "error": f"Wrong answer. {error}"}
 
     in_torch = dict(calls.torch_peers("torch.compile" in libraries))
     # The table's torchvision column stands whatever its answer; `expected` knows its faults.

@@ -97,7 +97,7 @@ def main() -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{arguments.results} is not the output of a run with --json: {error!r}")
     if wrong := [row for row in rows if "error" in row]:
-        parser.error(f"{wrong[0]['op']} gave a wrong answer for {describe(wrong[0])}")
+        parser.error(f"{wrong[0]['op']} failed for {describe(wrong[0])}")
     if any("seed" in row for row in rows):
         print(sweep_table(rows), row_table(list(filter(is_short, rows))), sep="\n\n")
     else:

@@ -20,7 +20,7 @@ def describe(row: Row) -> str:
 
 def format_row(row: Row, with_peers: bool = False) -> str:
     if "error" in row:
-        return f"{row['op']} {describe(row)}: WRONG ANSWER\n{row['error']}"
+        return f"{row['op']} {describe(row)}: FAILED\n{row['error']}"
 
     def cell(key: str, pattern: str) -> str:
         return "" if row.get(key) is None else pattern.format(row[key])

@@ -17,10 +17,13 @@ HAS_CUDA = torch.cuda.is_available() and rcnn_ops.build_info()["cuda_loaded"]
 BACKENDS = [
     *[pytest.param(f"cpu-{isa}", marks=pytest.mark.cpu) for isa in _C.supported_isas()],
     pytest.param("emulated", marks=pytest.mark.emulated),
-    pytest.param(
-        "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not HAS_CUDA, reason="no GPU")]
-    ),
+    pytest.param("cuda", marks=pytest.mark.cuda),
 ]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not HAS_CUDA:
+        pytest.skip("no GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -130,6 +130,28 @@ def test_the_command_prints_json_that_the_report_reads(mode, monkeypatch, capsys
     assert "\n| `decode_boxes` | " in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("sticky", [False, True])
+def test_an_error_in_one_row_loses_no_other(sticky, monkeypatch, capsys):
+    """After a sticky error, the other rows come from a new process, which has no mocks."""
+    labels = []
+
+    def fails_second(case, *rest):
+        labels.append(case.label)
+        if len(labels) == 2 or (sticky and len(labels) > 2):
+            raise RuntimeError("an illegal memory access")
+        return measure(case)
+
+    monkeypatch.setattr(command, "measure", fails_second)
+    monkeypatch.setattr(command, "has_faulted", lambda device: sticky)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "batched_nms", "encode_boxes", "--quick"])
+    sys.argv += ["--json", "--device=cpu"]
+    assert command.main() == 1
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [index for index, row in enumerate(rows) if "ours_ms" not in row] == [1]
+    assert "an illegal memory access" in rows[1]["error"] and rows[-1]["op"] == "encode_boxes"
+    assert len({(row["op"], row["case"]) for row in rows}) == len(rows)
+
+
 def test_the_chart_names_each_op(tmp_path):
     pytest.importorskip("matplotlib")
     rows = [measure(Case(OPS[name], "", ARGS[name])) for name in ("nms", "box_iou")]
@@ -139,7 +161,6 @@ def test_the_chart_names_each_op(tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("name", ARGS)
 def test_on_a_card_ops_that_never_sync_are_also_replayed_from_a_graph(name):
     row = measure(Case(OPS[name], "", ARGS[name]), device=torch.device("cuda"))

@@ -210,7 +210,6 @@ def test_the_padded_core_needs_no_sync_in_the_kernels(emulator):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @torch.no_grad()
 def test_the_padded_core_replays_as_a_cuda_graph():
     model = small_model().cuda()

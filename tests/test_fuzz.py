@@ -5,7 +5,6 @@ import inspect
 import pytest
 
 import rcnn_ops
-from tests.conftest import HAS_CUDA
 from tests.fuzz.backends import Card, Cpu, Emulated
 from tests.fuzz.case import MAKERS
 from tests.fuzz.check import Mismatch, check, op_of
@@ -36,7 +35,6 @@ def test_every_isa_and_the_emulator_agree_with_the_reference(op):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not HAS_CUDA, reason="no GPU")
 @pytest.mark.parametrize("op", MAKERS)
 def test_the_card_agrees_with_the_reference(op):
     check_all(op, [ISAS[-1], Card()])

@@ -13,6 +13,7 @@ rm -f "$out"/{build,tests,memcheck,racecheck,initcheck,benchmarks}.log "$out/ben
 # Each stage must end by its share of the total, so time that one saves goes to the next.
 total=${RCNN_OPS_GPU_SECONDS:-570}
 build_ends=$((total * 30 / 100)) checks_end=$((total * 70 / 100))
+test_processes=$((($(nproc) + 1) / 2))
 export PYTHONUNBUFFERED=1
 pytest=(python -m pytest -q -rfEs --tb=short --color=no -p no:cacheprovider)
 
@@ -34,11 +35,14 @@ verdict() {
   return "$2"
 }
 
-# pytest exits with 0 when it skips everything, so its last line must count a pass.
+# pytest exits with 0 when it skips everything, so its closing lines must count a pass.
 pytest_verdict() {
   local counts
-  counts=$(grep -E '^[0-9]+ (passed|failed|skipped|deselected|error).* in [0-9]' "$out/$1.log" | tail -1)
-  if [ "$2" = 0 ] && [[ $counts != *' passed'* ]]; then
+  counts=$(grep -E '^[0-9]+ (passed|failed|skipped|deselected|error).* in [0-9]' "$out/$1.log" |
+    grep -oE '[0-9]+ (passed|failed|skipped|error)' |
+    awk '{ n[$2] += $1 } END { print n["passed"] + 0 " passed, " n["failed"] + n["error"] \
+      " failed, " n["skipped"] + 0 " skipped" }')
+  if [ "$2" = 0 ] && [[ $counts == '0 passed'* ]]; then
     note "$1" "FAILED: no test ran"
   else
     verdict "$1" "$2" "$counts"
@@ -59,6 +63,33 @@ build() {
 import rcnn_ops
 print(rcnn_ops.build_info())
 assert rcnn_ops.build_info()["cuda_loaded"], "built without CUDA: is nvcc on PATH?"'
+}
+
+# The files that have CUDA tests: the core ops first, and whole models last.
+test_files() {
+  grep -oE '^tests/[^:]+\.py' "$1" | awk '!seen[$0]++ {
+    print (/test_(nms|roi_|box_iou|box_coder|match)/ ? 0 : /rcnn|training/ ? 2 : 1), $0 }' |
+    sort | cut -d' ' -f2
+}
+
+# After an illegal address every CUDA call of a process fails, so each file gets its own.
+run_tests() {
+  local logs file missing status=0
+  logs=$(mktemp -d)
+  by $checks_end "${pytest[@]}" --collect-only -m cuda >"$logs/collected" 2>&1 || status=$?
+  for file in $(test_files "$logs/collected"); do
+    while [ "$(jobs -rp | wc -l)" -ge $test_processes ]; do wait -n; done
+    {
+      by $checks_end "${pytest[@]}" -m cuda "$file" || note "$file" "FAILED with status $?"
+    } >"$logs/${file//\//-}.log" 2>&1 &
+  done
+  wait
+  { grep -v '^tests/.*::' "$logs/collected"; tail -v -n +1 "$logs"/*.log; } >"$out/tests.log" 2>&1
+  rm -r "$logs"
+  grep -q '^tests/.*FAILED' "$out/summary.txt" && status=1
+  pytest_verdict tests $status
+  missing=$(grep -oP "^SKIPPED.*could not import '\K\w+" "$out/tests.log" | sort -u | paste -sd" ")
+  [ -z "$missing" ] || note skipped "the tests that need $missing"
 }
 
 # sanitize TOOL OPTION...
@@ -94,17 +125,17 @@ build >>"$out/build.log" 2>&1
 verdict build $? || finish
 
 (
-  export OMP_NUM_THREADS=$((($(nproc) + 3) / 4))  # four processes share the cores
+  export OMP_NUM_THREADS=2
   # Our kernels are in the namespace rcnn. initcheck must see every kernel, since torch's write
   # our inputs. Tests provoke API errors, such as running out of memory, on purpose.
   sanitize memcheck --port 49152 --kernel-name kns=rcnn --padding 256 --report-api-errors no &
   sanitize racecheck --port 49252 --kernel-name kns=rcnn &
   sanitize initcheck --port 49352 &
-  by $checks_end "${pytest[@]}" -m cuda >"$out/tests.log" 2>&1
-  pytest_verdict tests $?
+  (run_tests)
   wait
 )
 
-by "$total" python -m benchmarks --device cuda --json --peers >"$out/benchmarks.json" 2>"$out/benchmarks.log"
+by "$total" python -m benchmarks --device cuda --json --peers torch.compile \
+  >"$out/benchmarks.json" 2>"$out/benchmarks.log"
 verdict benchmarks $?
 finish

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.ops import FrozenBatchNorm2d
 
-from rcnn_ops import models
+from rcnn_ops import box_iou, models
 from rcnn_ops.training import InputError, load_dataset, load_detector, make_recipe, read_image
 from rcnn_ops.training.architectures import build_model
 from rcnn_ops.training.batches import Stream
@@ -69,6 +70,22 @@ def test_a_short_run_learns_to_find_shapes_it_has_not_seen(learned, cli):
     assert min(figures["per_class"][name]["AP50"] for name in ("ball", "brick")) > 0.7
     table = cli("evaluate", run / "checkpoint.pt", data).out
     assert f"{figures['AP']:.3f}  {figures['AP50']:.3f}  {figures['AP75']:.3f}  (all)" in table
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", [[], ["--amp"]])
+def test_a_run_on_a_card_learns_and_its_model_finds_the_same_on_the_cpu(cli, tmp_path, precision):
+    data, run = shapes(tmp_path, 24, 8), tmp_path / "run"
+    cli("train", data, "--out", run, *TINY, "--epochs", 4, "--device", "cuda", *precision)
+    on_card, on_cpu = load_detector(run, "cuda"), load_detector(run)
+    overlaps = []
+    for example in load_dataset(data, "test").examples:
+        image = read_image(example.image)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found = on_card.detect(image)["boxes"][:2]
+        torch.testing.assert_close(found, on_cpu.detect(image)["boxes"][:2], rtol=0, atol=0.02)
+        overlaps += box_iou(example.target()["boxes"], found).amax(1).tolist()
+    assert statistics.median(overlaps) > 0.5
 
 
 def test_torchvision_gives_the_same_detections_with_the_trained_weights(learned):
