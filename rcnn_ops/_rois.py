@@ -1,7 +1,7 @@
 """What the RoI ops share: their two forms of boxes, and a map's gradient."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from ._op import define_op
 
 # One value or two. TorchScript knows this type by its name, and makes a pair of a single value.
 if TYPE_CHECKING:
-    T = TypeVar("T")
-    BroadcastingList2: TypeAlias = T | Sequence[T]
+    type BroadcastingList2[T] = T | Sequence[T]
 else:
     BroadcastingList2 = torch.jit.annotations.BroadcastingList2
 
