@@ -165,6 +165,12 @@ def test_launches_memsets_and_syncs_are_counted(emulator, run):
     assert emulator.counts(lambda: run("host_reads_device_memory")) == (1, 0, 1)
 
 
+@pytest.mark.parametrize(("count", "counts"), [(4864, (1, 0, 0)), (4865, (6, 6, 0))])
+def test_a_radix_sort_counts_as_the_operations_that_cub_makes(emulator, run, count, counts):
+    keys = torch.zeros(count, dtype=torch.int32)
+    assert emulator.counts(lambda: run("sort_ints", keys)) == counts
+
+
 def test_kernels_run_from_any_host_thread(run):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for output in pool.map(run, ["read_before_syncthreads"] * 30):

@@ -60,11 +60,6 @@ Fiber host;
 const char* failure;
 uint64_t random_state;
 
-uint32_t random_bits() {
-  random_state = random_state * 6364136223846793005u + 1442695040888963407u;
-  return random_state >> 32;
-}
-
 int own_warp() { return static_cast<unsigned>(current) / kLanes; }
 
 int random_member(unsigned set) {
@@ -238,6 +233,11 @@ uint3 unflatten(uint64_t i, const dim3& size) {
 alignas(64) char stacks[kMaxThreads + 1][kStackBytes];
 int current = -1;
 uint64_t clock_time;
+
+uint32_t random_bits() {
+  random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+  return random_state >> 32;
+}
 
 void seed_schedule(uint64_t seed) { random_state = seed * 0x9e3779b97f4a7c15u; }
 

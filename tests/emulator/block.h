@@ -17,6 +17,9 @@ extern uint64_t clock_time;  // ticks at each block's start, __syncthreads and _
 // Restarts the random order of blocks, warps and lanes.
 void seed_schedule(uint64_t seed);
 
+// The next number of the schedule's random sequence.
+uint32_t random_bits();
+
 // Runs the blocks one after another, in random order.
 void run_grid(const Kernel& kernel, const dim3& grid, const dim3& block);
 

@@ -18,6 +18,7 @@ struct Buffer {
 };
 
 std::vector<Buffer> buffers;
+std::vector<Range> pinned;
 Range arguments;
 
 bool in_buffers(Range part, bool writes) {
@@ -50,6 +51,8 @@ void add_device_memory(Range range, bool writable) {
 
 void forget_device_memory() { buffers.clear(); }
 
+void add_pinned_memory(Range range) { pinned.push_back(range); }
+
 void check_device_range(Range part, Access access) {
   if (part.bytes && !in_buffers(part, access.writes)) fault_outside_buffers(part, access);
 }
@@ -65,6 +68,7 @@ void check_access(Range part, Access access) {
   if (!access.writes && arguments.holds(part)) return;
   if (is_shared(part)) return check_shared(part, access);
   if (in_buffers(part, access.writes)) return;
+  if (std::ranges::any_of(pinned, [&](Range range) { return range.holds(part); })) return;
   if (access.writes || !Range(__ehdr_start, _edata - __ehdr_start).holds(part)) {
     fault_outside_buffers(part, access);
   }

@@ -9,6 +9,9 @@ namespace emulator {
 void add_device_memory(Range range, bool writable);
 void forget_device_memory();
 
+// Host memory that kernels may touch too, from now on.
+void add_pinned_memory(Range range);
+
 // Faults unless `part` lies in one piece of device memory.
 void check_device_range(Range part, Access access);
 

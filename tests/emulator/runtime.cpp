@@ -2,6 +2,8 @@
 #include "runtime.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -14,8 +16,13 @@ namespace emulator {
 namespace {
 
 constexpr size_t kDefaultSharedBytes = 48 << 10;
+constexpr int kMostStaleLoads = 5;
+constexpr size_t kSortTileThreads = 256, kSortBytesAThread = 19 * 4;  // CUB's, on an H100
 
 std::map<const void*, size_t> allowed_shared_bytes;
+
+// For each address, what the next loads give in place of its latest value.
+std::map<const volatile void*, std::deque<uint64_t>> stale_values;
 
 std::string text(const dim3& size) {
   return std::to_string(size.x) + " x " + std::to_string(size.y) + " x " + std::to_string(size.z);
@@ -89,7 +96,21 @@ void launch(const Kernel& kernel, const dim3& grid, const dim3& block, size_t sh
   prepare_shared(shared_bytes, opted_in ? kMaxSharedBytes : kDefaultSharedBytes);
   set_arguments({kernel.closure, kernel.closure_bytes});
   ++counts.launches;
+  stale_values.clear();
   run_grid(kernel, grid, block);
+}
+
+void delay_store(const volatile void* address, uint64_t replaced) {
+  auto& values = stale_values[address];
+  values.insert(values.end(), random_bits() % kMostStaleLoads, replaced);
+}
+
+uint64_t arrived_value(const volatile void* address, uint64_t latest) {
+  const auto found = stale_values.find(address);
+  if (found == stale_values.end() || found->second.empty()) return latest;
+  const uint64_t value = found->second.front();
+  found->second.pop_front();
+  return value;
 }
 
 void radix_sort(void* storage, size_t& storage_bytes, const RadixSort& sort) {
@@ -108,7 +129,13 @@ void radix_sort(void* storage, size_t& storage_bytes, const RadixSort& sort) {
   std::sort(order.begin(), order.end());
   permute(order, sort.keys_in, sort.keys_out, sort.key_bytes);
   if (sort.value_bytes) permute(order, sort.values_in, sort.values_out, sort.value_bytes);
-  ++counts.launches;
+  // CUB sorts a tile in one launch. Beyond that it clears its counters and its histograms, fills
+  // those and scans them, and then for each 8 bits clears its look-back flags and makes a pass.
+  const int passes = (sort.end_bit - sort.begin_bit + 7) / 8;
+  const size_t widest = std::max({sort.key_bytes, sort.value_bytes, size_t{4}});
+  const bool is_one_tile = size_t(sort.count) <= kSortTileThreads * (kSortBytesAThread / widest);
+  counts.launches += is_one_tile ? 1 : 2 + passes;
+  counts.memsets += is_one_tile ? 0 : 2 + passes;
 }
 
 }  // namespace emulator
@@ -128,6 +155,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
       {cudaDevAttrMultiProcessorCount, 132},
       {cudaDevAttrWarpSize, 32}};
   *value = kH100.at(attribute);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) {
+  *data = std::malloc(bytes);
+  add_pinned_memory({*data, bytes});
   return cudaSuccess;
 }
 

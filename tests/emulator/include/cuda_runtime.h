@@ -53,6 +53,8 @@ constexpr int warpSize = 32;
 enum cudaError_t { cudaSuccess };
 using cudaStream_t = struct CUstream_st*;
 
+constexpr unsigned cudaHostAllocPortable = 1, cudaHostAllocMapped = 2;
+
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -78,6 +80,7 @@ struct cudaLaunchConfig_t {
 };
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned flags);
 cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);

@@ -46,6 +46,10 @@ void before_atomic(const void* address, size_t bytes);
 void yield();
 void fence();
 
+// For the rest of the launch, loads from `address` may first give `replaced` a few more times.
+void delay_store(const volatile void* address, uint64_t replaced);
+uint64_t arrived_value(const volatile void* address, uint64_t latest);
+
 [[noreturn]] void trap();
 
 // A stable sort on bits [begin_bit, end_bit) of the keys, in the order of their type.

@@ -1,4 +1,4 @@
-// Stands in for CUB's device-wide radix sort. A sort counts as one launch.
+// Stands in for CUB's device-wide radix sort. It counts the launches and memsets that CUB makes.
 #pragma once
 
 #include <cuda_runtime.h>
