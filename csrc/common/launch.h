@@ -4,6 +4,10 @@
 
 #include <cuda_runtime.h>
 
+#include <exception>
+#include <mutex>
+#include <vector>
+
 #include "common/check.h"
 #include "common/context.h"
 #include "common/lanes.h"
@@ -58,13 +62,63 @@ void fill_bytes(const Context& ctx, T* data, int64_t count, int byte) {
   if (count > 0) check_cuda(cudaMemsetAsync(data, byte, count * sizeof(T), stream_of(ctx)));
 }
 
-// The one host sync of an op whose output length depends on the data.
+// A word of pinned host memory, which every card can write. Words are lent from a pool that grows
+// only with the number of calls in progress at one time.
+class PinnedWord {
+ public:
+  PinnedWord() {
+    const std::lock_guard lock(pool().mutex);
+    std::vector<int64_t*>& spare = pool().spare;
+    if (spare.empty()) {
+      void* page;
+      check_cuda(cudaHostAlloc(&page, kPageBytes, cudaHostAllocPortable | cudaHostAllocMapped));
+      for (int at = 0; at < kPageBytes; at += kLineBytes) {
+        spare.push_back(reinterpret_cast<int64_t*>(static_cast<char*>(page) + at));
+      }
+    }
+    word_ = spare.back();
+    spare.pop_back();
+  }
+
+  // After an error the card may yet write to the word, so it is not lent again.
+  ~PinnedWord() {
+    if (std::uncaught_exceptions() > exceptions_) return;
+    const std::lock_guard lock(pool().mutex);
+    pool().spare.push_back(word_);
+  }
+
+  PinnedWord(const PinnedWord&) = delete;
+
+  int64_t* get() const { return word_; }
+
+ private:
+  static constexpr int kPageBytes = 4096, kLineBytes = 64;  // threads do not share a cache line
+
+  struct Pool {
+    std::mutex mutex;
+    std::vector<int64_t*> spare;
+  };
+
+  static Pool& pool() {
+    static Pool& pool = *new Pool;  // never destroyed, since other threads may outlive statics
+    return pool;
+  }
+
+  int64_t* word_;
+  const int exceptions_ = std::uncaught_exceptions();
+};
+
+// The one host sync of an op whose output length depends on the data. A copy to pageable memory
+// would go through a buffer of the driver's.
 template <class T>
 T read_back(const Context& ctx, const T* device_value) {
-  T value;
+  static_assert(sizeof(T) <= sizeof(int64_t));
+  const PinnedWord word;
   check_cuda(
-      cudaMemcpyAsync(&value, device_value, sizeof(T), cudaMemcpyDeviceToHost, stream_of(ctx)));
+      cudaMemcpyAsync(word.get(), device_value, sizeof(T), cudaMemcpyDeviceToHost, stream_of(ctx)));
   check_cuda(cudaStreamSynchronize(stream_of(ctx)));
+  T value;
+  memcpy(&value, word.get(), sizeof(T));
   return value;
 }
 
