@@ -1,6 +1,7 @@
 import functools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def behind_bystanders(boxes, scores, iou_threshold, expected):
     return (*args, iou_threshold), torch.cat([torch.arange(count), count + expected])
 
 
-# Around a vector, a warp, the sort by counting, the rounds, a leaf or block, and a chunk or thread.
+# Around a vector, a warp, the sort by counting, the rounds, a leaf or block, and a sorted run.
 @pytest.mark.parametrize(
     "count", [0, 1, 2, 9, 32, 33, 128, 129, 161, 256, 257, 512, 513, 1024, 1025, 4097]
 )
@@ -121,11 +122,8 @@ def test_scores_that_follow_the_places_are_exact(backend, layout):
         assert_identical(run("cpu", boxes, scores, threshold), expected)
 
 
-@pytest.mark.parametrize("count", [16384, 16385])
-def test_many_boxes_are_ranked_alike_by_counting_and_by_sorting(backend, device, count):
-    if backend == "emulated" and count == 16384:
-        pytest.skip("counting this many pairs takes the emulator too long")
-    boxes, scores = clustered_boxes(count, objects=8), torch.rand(count).half()
+def test_boxes_meet_those_kept_long_before_them(device):
+    boxes, scores = clustered_boxes(9000, objects=8), torch.rand(9000).half()
     assert_identical(run(device, boxes, scores, 0.3), torchvision_nms(boxes, scores, 0.3))
 
 
@@ -154,6 +152,25 @@ def test_a_million_boxes_need_under_200_mb_on_a_card():
     before = torch.cuda.memory_allocated()
     assert_identical(nms(*inputs, 0.5), nms(boxes, scores, 0.5))
     assert torch.cuda.max_memory_allocated() - before < 200e6
+    assert_identical(nms(*inputs, 0.5, 70_000), nms(boxes, scores, 0.5, 70_000))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_calls_that_compete_for_a_card_from_many_threads_stay_exact():
+    """The emulator runs one block at a time, so only here do blocks really wait for each other."""
+
+    def repeat(layout, cap):
+        boxes, scores = LAYOUTS[layout](20000), torch.rand(20000)
+        expected = nms(boxes, scores, 0.3, cap)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            boxes, scores = boxes.cuda(), scores.cuda()
+            for result in [nms(boxes, scores, 0.3, cap) for _ in range(20)]:
+                assert_identical(result, expected)
+
+    with ThreadPoolExecutor(8) as pool:
+        layouts = ["clustered", "sparse", "chain", "overlapping"]
+        list(pool.map(repeat, 2 * layouts, 4 * [None] + 4 * [700]))
 
 
 @pytest.mark.parametrize("classes", [0, 5])
@@ -258,6 +275,14 @@ def test_64_bit_scores_order_exactly(device, count):
     extremes = torch.where(steps < 9, -(2**63) + steps, 2**63 - count + steps)
     for scores in 1 + steps.double() * 2**-52, 2**62 + steps, extremes:
         assert_identical(run(device, disjoint(count), scores, 0.5), steps.argsort(descending=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_ties_on_the_first_and_the_last_key_stay_in_index_order(device, dtype):
+    ends = [-math.inf, 0, math.nan] if dtype.is_floating_point else [-(2**63), 0, 2**63 - 1]
+    picks = torch.randint(3, (2100,))
+    order = run(device, disjoint(2100), torch.tensor(ends, dtype=dtype)[picks], 0.5)
+    assert_identical(order, picks.argsort(descending=True, stable=True))
 
 
 def test_equal_scores_stay_in_index_order(device):
@@ -373,8 +398,8 @@ def test_tensors_on_two_devices_are_refused():
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("count", "launches"), [(100, 2), (4097, 3)])
-def test_takes_a_launch_to_rank_one_for_each_chunk_and_one_sync(emulator, count, launches):
+@pytest.mark.parametrize(("count", "launches"), [(1024, 2), (4097, 3)])
+def test_takes_a_launch_or_two_to_rank_one_to_decide_and_one_sync(emulator, count, launches):
     args, expected = problem("clustered", count, 0.5, 3)
     counts = emulator.counts(lambda: assert_identical(run("cpu", *args), expected))
     assert counts == (launches, 0, 1)

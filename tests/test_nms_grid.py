@@ -5,7 +5,7 @@ import pytest
 from .test_padded_nms import batch, check
 
 
-# On 132 SMs each image gets two blocks: one thread for each row of a chunk, then two.
+# On 132 SMs each image gets two blocks.
 @pytest.mark.parametrize("images", [64, 66])
 def test_images_with_only_two_blocks_each_are_exact(device, images):
     boxes, scores, idxs = batch(images, 2100, objects=10)

@@ -41,7 +41,7 @@ def test_each_image_matches_torchvision(device, images, count, cap):
     check(device, boxes, scores, cap, idxs, 0.4)
 
 
-def test_a_batch_too_large_for_whole_chunks_is_exact(device):
+def test_a_batch_with_one_block_for_each_image_is_exact(device):
     boxes, scores, idxs = batch(70, 2100, objects=10)
     scores[2:] -= 0.99
     check(device, boxes, scores, 2000, idxs, 0)
@@ -53,6 +53,16 @@ def test_large_images_with_few_or_no_boxes_taking_part_are_exact(device, dtype):
     boxes, scores, idxs = batch(3, 10000, objects=20)
     scores[1] = 0
     check(device, boxes.to(dtype), scores.to(dtype), 100, idxs, 0.95)
+
+
+def test_lists_that_take_two_merges_keep_their_order(device):
+    scores = torch.randint(-2000, 20, (2, 135_000), dtype=torch.int16)
+    scores[1, 1024:9000] = 0  # runs that are empty
+    boxes = disjoint(135_000).expand(2, -1, -1)
+    found = padded_nms(boxes.to(device), scores.to(device), 0.5, 1400, score_threshold=0)
+    order = scores.argsort(descending=True, stable=True)
+    rows = [row[:count] for row, count in zip(order, (scores > 0).sum(1), strict=True)]
+    assert_identical(found, padded(rows, 1400))
 
 
 def test_there_is_no_hidden_top_k(device):
@@ -105,7 +115,9 @@ def test_bad_input_is_named(device, call, error, message):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("images", "count", "launches"), [(1, 300, 2), (8, 300, 2), (2, 90000, 8)])
+@pytest.mark.parametrize(
+    ("images", "count", "launches"), [(8, 300, 2), (1, 90000, 3), (2, 90000, 4)]
+)
 def test_a_batch_takes_one_set_of_launches_and_no_sync(emulator, images, count, launches):
     boxes, scores, idxs = batch(images, count)
     counts = emulator.counts(lambda: padded_nms(boxes, scores, 0.5, 100, idxs, 0.9))

@@ -99,7 +99,7 @@ def test_bad_input_is_named(device):
 
 
 @pytest.mark.emulated
-def test_takes_a_launch_to_rank_one_for_each_chunk_and_one_sync(request):
+def test_takes_two_launches_to_rank_one_to_decide_and_one_sync(request):
     boxes, scores = clustered(4200), torch.rand(4200)
     expected = run("cpu", boxes, scores, 0.5)
     counts = request.getfixturevalue("emulator").counts

@@ -169,18 +169,18 @@ def test_half_logits_of_any_layout_are_computed_in_float32(device, dtype):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("logits", [False, True])
-def test_two_launches_besides_those_of_nms_and_one_for_a_softmax(emulator, logits):
+def test_two_launches_besides_those_of_nms_with_or_without_a_softmax(emulator, logits):
     tensors = inputs(2, 50, 3)
     ours = emulator.counts(lambda: select_detections(*tensors, 0.05, 0.5, 40, from_logits=logits))
     boxes, scores = tensors[2].repeat(1, 2, 1), torch.rand(2, 100)
     nms = emulator.counts(lambda: padded_nms(boxes, scores, 0.5, 40, scores.long()))
-    assert ours == (nms.launches + 2 + logits, nms.memsets, 0)
+    assert ours == (nms.launches + 2, nms.memsets, 0)
 
 
 @pytest.mark.emulated
 def test_launches_do_not_grow_with_the_number_of_scores(emulator):
-    tensors = inputs(1, 130, 1204)  # a launch for each 4,096 would be 38
-    assert emulator.counts(lambda: select_detections(*tensors, 0.02, 0.5, 300)) == (10, 0, 0)
+    tensors = inputs(1, 130, 1204)
+    assert emulator.counts(lambda: select_detections(*tensors, 0.02, 0.5, 300)) == (6, 0, 0)
 
 
 def test_opcheck_and_no_gradient(device):

@@ -32,10 +32,10 @@ struct NmsParams {
   Matrix classes;        // [B, N], or null data for one class
   double iou_threshold;  // not negative
   KeyRange taking_part;  // every score by default; see `scores_above`
-  bool cap_comes_early;  // a hint: the best few boxes fill the cap, or few take part at all
   int64_t* indices;      // [B, cap], padded with -1
   int64_t* counts;       // [B]
-  int64_t* host_count;   // if not null, gets the first count, at the price of a sync on CUDA
+  int64_t* host_count;   // if not null, gets the count of a single image with a cap above 0 in
+                         // place of `counts`, at the price of a sync on CUDA
 
   RCNN_HD Matrix boxes_of(int64_t image) const { return boxes.advanced(image * image_stride); }
 };

@@ -7,6 +7,7 @@ namespace rcnn {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMostRows = kThreads / kSoftmaxSums;  // of class scores, in a block
 constexpr int kDecodeBlocks = 2;  // on an SM; aiming for more would spill registers
 
 template <class T>
@@ -38,49 +39,54 @@ struct RowTotals {
   T most, sum;
 };
 
-// Half a warp owns a row.
+// Half a warp works on a row. All lanes call this together.
 template <class T>
-__global__ void __launch_bounds__(kThreads) total_rows(DetectionParams p, RowTotals<T>* totals) {
-  const int64_t rows = p.images * p.rows;
-  const int index = static_cast<int>(lesser(global_thread() / kSoftmaxSums, rows - 1));
-  const int row = index % p.rows, first = threadIdx.x % kSoftmaxSums;
-  const Matrix logits = p.class_scores.of(index / p.rows);
+__device__ RowTotals<T> total_row(const Matrix& logits, int row, int classes) {
+  const int first = threadIdx.x % kSoftmaxSums;
   T most = kDropped<T>, sum = 0;
-  for (int k = first; k < p.classes; k += kSoftmaxSums) most = greater(most, logits.at<T>(row, k));
+  for (int k = first; k < classes; k += kSoftmaxSums) most = greater(most, logits.at<T>(row, k));
   for (int step = kSoftmaxSums / 2; step > 0; step /= 2) {
     most = greater(most, __shfl_xor_sync(kFullWarp, most, step));
   }
-  for (int k = first; k < p.classes; k += kSoftmaxSums) {
+  for (int k = first; k < classes; k += kSoftmaxSums) {
     sum += portable_exp(logits.at<T>(row, k) - most);
   }
-  for (int step = kSoftmaxSums / 2; step > 0; step /= 2)
+  for (int step = kSoftmaxSums / 2; step > 0; step /= 2) {
     sum += __shfl_xor_sync(kFullWarp, sum, step);
-  if (global_thread() == int64_t{index} * kSoftmaxSums) totals[index] = {most, sum};
+  }
+  return {most, sum};
 }
 
-// Every score but the background's has a slot. `totals` is null unless the scores are logits.
+// Every score but the background's has a slot. A block owns `block_rows` rows of one image.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    decode_confident(DetectionParams p, const RowTotals<T>* totals, Candidates<T> to) {
-  const int slot = static_cast<int>(global_thread()), slots = static_cast<int>(to.slots);
-  if (slot >= p.images * slots) return;
-  const int image = slot / slots, row = slot % slots / (p.classes - 1);
-  const int64_t label = 1 + slot % (p.classes - 1);
-  T score = p.class_scores.of(image).at<T>(row, label);
-  if (totals) {
-    const RowTotals<T> total = totals[image * p.rows + row];
-    score = portable_exp(score - total.most) / total.sum;
+    decode_confident(DetectionParams p, int block_rows, Candidates<T> to) {
+  __shared__ RowTotals<T> totals[kMostRows];
+  const int blocks = ceil_div(p.rows, block_rows), labels = p.classes - 1;
+  const int image = blockIdx.x / blocks, first = blockIdx.x % blocks * block_rows;
+  const int rows = lesser(block_rows, p.rows - first), real_rows = p.real_rows(image);
+  const Matrix scores = p.class_scores.of(image);
+  if (p.from_logits && threadIdx.x < round_up(rows * kSoftmaxSums, kWarp)) {
+    const int own = threadIdx.x / kSoftmaxSums;
+    const RowTotals<T> total = total_row<T>(scores, first + lesser(own, rows - 1), p.classes);
+    if (threadIdx.x % kSoftmaxSums == 0) totals[own] = total;
   }
-  T rank = kDropped<T>;
-  if (score > T(p.score_threshold) && row < p.real_rows(image)) {
-    const BoxMaker<T> maker(p, image);
-    const Box<T> box =
-        maker.box(p.deltas.of(image).box<T>(row, 4 * label), p.proposals.of(image).box<T>(row));
-    to.boxes[slot] = {{box}};
-    rank = maker.screen(box, score);
+  const BoxMaker<T> maker(p, image);
+  __syncthreads();
+  for (int i = threadIdx.x; i < rows * labels; i += kThreads) {
+    const int own = i / labels, row = first + own, label = 1 + i % labels;
+    const int64_t slot = image * to.slots + first * labels + i;
+    T score = scores.at<T>(row, label), rank = kDropped<T>;
+    if (p.from_logits) score = portable_exp(score - totals[own].most) / totals[own].sum;
+    if (score > T(p.score_threshold) && row < real_rows) {
+      const Box<T> box = maker.box(p.deltas.of(image).box<T>(row, int64_t{4} * label),
+                                   p.proposals.of(image).box<T>(row));
+      to.boxes[slot] = {{box}};
+      to.groups[slot] = label;
+      rank = maker.screen(box, score);
+    }
+    to.ranks[slot] = rank;
   }
-  to.ranks[slot] = rank;
-  to.groups[slot] = label;
 }
 
 template <class T>
@@ -112,13 +118,11 @@ void run(const DetectionParams& p, Context& ctx) {
   with_compute_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Candidates<T> candidates(p, p.rows * (p.classes - 1), false, ctx);
-    RowTotals<T>* totals = nullptr;
-    if (const int64_t rows = p.images * p.rows; p.from_logits) {
-      totals = ctx.scratch<RowTotals<T>>(rows);
-      launch(ctx, total_rows<T>, blocks_for(rows * kSoftmaxSums, kThreads), kThreads, 0, p, totals);
+    if (candidates.slots > 0) {
+      const int block_rows = std::clamp(kThreads / (p.classes - 1), 1, kMostRows);
+      launch(ctx, decode_confident<T>, blocks_for(p.images * ceil_div(p.rows, block_rows), 1),
+             kThreads, 0, p, block_rows, candidates);
     }
-    launch(ctx, decode_confident<T>, blocks_for(p.images * candidates.slots, kThreads), kThreads, 0,
-           p, totals, candidates);
     suppress_and_write(p, candidates, ctx);
   });
 }

@@ -147,7 +147,7 @@ struct Candidates {
   StoredBox* boxes;  // needed only where the rank is not kDropped
   T* ranks;
   T* scores;        // the ranks themselves, unless those are logits
-  int64_t* groups;  // levels or classes
+  int64_t* groups;  // levels or classes; needed only where the boxes are
   int64_t* kept;    // [B, cap] slots
 
   Candidates(const StageParams& p, int64_t slots_an_image, bool ranks_are_logits, Context& ctx)
@@ -170,8 +170,6 @@ struct Candidates {
     nms.scores = {ranks, slots, 1, p.dtype};
     nms.classes = {groups, slots, 1, DType::i64};
     nms.iou_threshold = p.iou_threshold;
-    // Each class keeps one of its at most R boxes, so the best cap * R always fill the cap.
-    nms.cap_comes_early = p.labels != nullptr;
     nms.taking_part = scores_above(kDropped<T>, p.dtype);
     nms.indices = kept;
     nms.counts = p.counts;
