@@ -76,6 +76,25 @@ def test_few_channels_break_ties_as_many_do(device, dtype, channels, layout):
     assert_identical(roi_pool(few, rois, (3, 2)), pooled)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 2, 100, 90), (1, 270, 2, 4096)])
+def test_gradients_of_bins_that_share_a_pixel_all_add_up(device, dtype, layout, shape):
+    """The gradient is in whole numbers, so that its sums are exact in any order."""
+    features = torch.randn(shape, dtype=dtype).contiguous(memory_format=layout)
+    rois = random_rois(300 if shape[1] == 2 else 3, shape).to(dtype)
+    rois[1::2, 1:3] = torch.tensor([40, 0.6 * shape[2]])
+    rois[1::2, 3:] = rois[1::2, 1:3] + torch.randint(4, (len(rois) // 2, 2))
+    grad = torch.randint(-9, 10, (len(rois), shape[1], 7, 7), dtype=dtype)
+
+    def gradient(pool, device):
+        leaf = features.detach().to(device).requires_grad_()
+        return torch.autograd.grad(pool(leaf, rois.to(device), 7), leaf, grad.to(device))
+
+    assert_identical(gradient(roi_pool, device), gradient(torchvision.ops.roi_pool, "cpu"))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_corners_round_half_away_from_zero(device, dtype):
     halves = torch.tensor([-1.5, -0.5, 0.5, 1.5, 2.5], dtype=dtype)

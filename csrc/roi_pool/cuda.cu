@@ -1,7 +1,6 @@
-// RoIPool. Forward: a thread scans one bin for a group of channels, on the tiles of
-// roi/cuda_tiles.h. Bound by reads from the L1 and L2 caches. Backward is the gather of
-// roi/cuda_gather.h, in which a pixel takes the gradient of the bins whose argmax it is.
-#include "roi/cuda_gather.h"
+// RoIPool forward. A thread scans one bin for a group of channels, on the tiles of
+// roi/cuda_tiles.h. Bound by reads from the L1 and L2 caches.
+#include "roi/cuda_tiles.h"
 #include "roi_pool/roi_pool.h"
 
 namespace rcnn {
@@ -60,50 +59,6 @@ __global__ void __launch_bounds__(kRoiThreads, kResident<S>)
   });
 }
 
-template <class Stored>
-struct PoolGradient {
-  using S = Stored;
-  using T = Compute<S>;
-  using Params = RoiPoolBackward;
-  using Axis = BinAxis<T>;
-
-  PackedBins<S> grad;
-  PackedBins<int32_t> argmax;
-
-  static RCNN_HD Range pixels(const Axis& axis, int bin) { return axis.pixels(bin); }
-
-  static RCNN_HD unsigned weigh(const Axis& axis, int bin, Range patch, Pack<T, kPatch>&) {
-    const Range shared = overlap(axis.pixels(bin), patch);
-    return shared.empty() ? 0 : ((1u << shared.size()) - 1) << (shared.begin - patch.begin);
-  }
-
-  __device__ __forceinline__ void add_bin(const BinHit& hit, T, uint32_t pixel,
-                                          T (&sums)[kLaneChannels]) const {
-    const Pack<S, kLaneChannels> bin = grad.at(hit.roi, hit.channel, hit.y, hit.x);
-    const Pack<int32_t, kLaneChannels> places = argmax.at(hit.roi, hit.channel, hit.y, hit.x);
-#pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) {
-      sums[c] += static_cast<uint32_t>(places.at[c]) == pixel ? widen<T>(bin.at[c]) : 0;
-    }
-  }
-
-  __device__ __forceinline__ void add(const PartHit<T>& hit, int, RowSums<T>& sums) const {
-    for (unsigned rows = hit.rows; rows; rows &= rows - 1) {
-      for (unsigned columns = hit.columns; columns; columns &= columns - 1) {
-        const int y = hit.top + __ffs(rows) - 1, x = hit.left + __ffs(columns) - 1;
-        const Pack<S, kLaneChannels> bin = grad.at(hit.roi, hit.channel, y, x);
-        const Pack<int32_t, kLaneChannels> places = argmax.at(hit.roi, hit.channel, y, x);
-#pragma unroll
-        for (int c = 0; c < kLaneChannels; ++c) {
-          const unsigned column = static_cast<unsigned>(places.at[c]) - hit.pixel;
-#pragma unroll
-          for (unsigned i = 0; i < kPatch; ++i) sums[i][c] += column == i ? widen<T>(bin.at[c]) : 0;
-        }
-      }
-    }
-  }
-};
-
 }  // namespace
 
 void run(const RoiPoolForward& p, Context& ctx) {
@@ -114,18 +69,6 @@ void run(const RoiPoolForward& p, Context& ctx) {
     const size_t value_bytes = sizeof(Compute<S>) + (p.argmax ? sizeof(int32_t) : 0);
     launch(ctx, pool_tiles<S, kPacked>, tiling.blocks, kRoiThreads, tiling.values() * value_bytes,
            p, tiling);
-  });
-}
-
-void run(const RoiPoolBackward& p, Context& ctx) {
-  const int64_t bins = p.pooled.pixels();
-  const Planes argmax{p.argmax, p.channels * bins, bins,          p.pooled.width,
-                      1,        p.pooled.height,   p.pooled.width};
-  with_floating_type(p.dtype, [&](auto stored) {
-    using S = decltype(stored);
-    const PoolGradient<S> op{packed_bins<S>(p, p.pooled, ctx),
-                             packed_bins<int32_t>(p, argmax, ctx)};
-    gather_gradients(p, op, ctx);
   });
 }
 
