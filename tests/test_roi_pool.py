@@ -77,6 +77,28 @@ def test_few_channels_break_ties_as_many_do(device, dtype, channels, layout):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("channels", "count", "size"), [(1, 4, (1, 1)), (24, 4, (1, 2)), (24, 70, (5, 6))]
+)
+def test_the_first_maximum_or_else_the_last_nan_is_the_argmax(
+    device, dtype, layout, channels, count, size
+):
+    """On CUDA, several threads share a bin if there are few, and many RoIs read a copied map."""
+    odd = torch.tensor([math.nan, *[-math.inf] * 600, *[-1, 0, -0.0] * 9])
+    features = odd[torch.randint(len(odd), (2, channels, 23, 41))].to(dtype, memory_format=layout)
+    rois = random_rois(count, features.shape).round()
+    rois[1, 1:] = -5  # off the map
+    expected = gradients(lambda x: twin.roi_pool(x, rois, size), features.double())
+    features, rois = features.to(device), rois.to(device)
+    actual = gradients(lambda x: roi_pool(x, rois, size), features)
+    assert_identical(actual[0], expected[0].to(dtype))
+    assert_identical(actual[1] != 0, expected[1] != 0)
+    assert_identical(roi_pool(features, rois, size), actual[0])
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 2, 100, 90), (1, 270, 2, 4096)])

@@ -1,74 +1,137 @@
-// RoIPool forward. A thread scans one bin for a group of channels, on the tiles of
-// roi/cuda_tiles.h. Bound by reads from the L1 and L2 caches.
-#include "roi/cuda_tiles.h"
-#include "roi_pool/roi_pool.h"
+// RoIPool forward, on the tiles of roi/cuda_tiles.h. A thread scans one bin for a group of
+// channels; where a tile has too few of those to fill its block, a team of threads shares each.
+// Bound by the comparisons and by reads from the L2 cache.
+#include "roi/cuda_patches.h"
+#include "roi_pool/cuda_bin.h"
 
 namespace rcnn {
 namespace {
 
-// Blocks on an SM; left to choose, ptxas spills to fit in more.
-template <class S>
-constexpr int kResident = sizeof(S) == 8 ? 3 : 4;
+// With channels first, a warp's load touches a cache line for each row of bins, and more if the
+// bins are wide. A channels-last copy repays itself once the RoIs read each pixel a few times.
+constexpr int kLeastCopiedChannels = 16;  // 64 contiguous bytes of floats
+constexpr int kLeastRoisPerCopy = 32;     // in an image, of which a typical RoI covers 5%
+constexpr int kMostPixelsPerRoi = 256;    // so that the copy is in proportion to the output
 
+// Blocks on an SM; left to choose, ptxas spills to fit in more.
 template <class S, bool Packed>
-__global__ void __launch_bounds__(kRoiThreads, kResident<S>)
-    pool_tiles(RoiPoolForward p, Tiling tiling) {
+constexpr int kResident = sizeof(S) == 4 && Packed ? 4 : 3;
+
+// The pixels of a tile's bins, which one warp works out for the block.
+struct TileBins {
+  Range rows[kMaxTileSide], columns[kMaxTileSide];
+  int64_t image;  // -1 if the RoI is not valid
+
+  template <class T>
+  __device__ __forceinline__ void fill(const RoiPoolForward& p, const Tile& tile) {
+    if (threadIdx.x >= kMaxTileSide) return;
+    const Roi<T> roi = p.roi<T>(tile.roi);
+    if (threadIdx.x == 0) image = roi.valid ? roi.image : -1;
+    if (!roi.valid) return;
+    rows[threadIdx.x] = row_axis(p, roi).pixels(tile.top + threadIdx.x);
+    columns[threadIdx.x] = column_axis(p, roi).pixels(tile.left + threadIdx.x);
+  }
+};
+
+// Calls `body(item, member)` for this thread's shares of the tile's items. Neighbouring threads go
+// along the channels or along the pixels, whichever lie closer.
+template <int Group, bool Packed, class F>
+__device__ __forceinline__ void for_each_share(const Tile& tile, Divisor team, F body) {
+  const Tiling& tiling = tile.tiling;
+  const bool along_channels = Packed || tiling.along_channels;
+  const Divisor inner = along_channels ? tiling.groups : team;
+  const int shares = tiling.groups.value * tiling.bins.value * team.value;
+  for (int i = threadIdx.x; i < shares; i += kRoiThreads) {
+    const int rest = inner.quotient(i), fast = i - rest * inner.value;
+    const int slow = tiling.bins.quotient(rest), bin = rest - slow * tiling.bins.value;
+    const int group = along_channels ? fast : slow, member = along_channels ? slow : fast;
+    const int y = tiling.columns.quotient(bin), x = bin - y * tiling.columns.value;
+    const TileItem item{y, x, bin, Packed ? group * Group : group,
+                        Packed ? 1 : tiling.groups.value};
+    if (y < tile.rows && x < tile.columns && item.channel < tile.channels) body(item, member);
+  }
+}
+
+// Each member of a team stages a whole tile. Without `Places`, no argmax is wanted and a team is
+// one thread, so the maxima's places are not tracked.
+template <class S, bool Packed, bool Places>
+__global__ void __launch_bounds__(kRoiThreads, kResident<S, Packed>)
+    pool_tiles(RoiPoolForward p, Tiling tiling, Divisor team) {
   using T = Compute<S>;
   constexpr int kChannels = kGroup<S, Packed>;
-  T* staged = dynamic_shared<T>();
-  int32_t* staged_places = reinterpret_cast<int32_t*>(staged + tiling.values());
+  __shared__ TileBins bins;
+  const int members = Places ? team.value : 1, staged = members * tiling.values();
+  T* values = dynamic_shared<T>();
+  int32_t* places = reinterpret_cast<int32_t*>(values + staged);
   const Tile tile(p, tiling);
-  const Roi<T> roi = p.roi<T>(tile.roi);
   const Planes map = p.levels[0].map;
-  if (roi.valid) {
-    const BinAxis<T> down = row_axis(p, roi), across = column_axis(p, roi);
-    tile.for_each_item<kChannels, Packed>([&](const TileItem& item) {
-      const GroupReader<S, Packed> read(map, roi.image, tile, item);
-      const Range rows = down.pixels(tile.top + item.y),
-                  columns = across.pixels(tile.left + item.x);
-      const bool empty = rows.empty() || columns.empty();
-      T best[kChannels];
-      int32_t places[kChannels];
+  bins.fill<T>(p, tile);
+  __syncthreads();
+  const bool valid = bins.image >= 0;
+  if (valid) {
+    for_each_share<kChannels, Packed>(tile, team, [&](const TileItem& item, int member) {
+      const GroupReader<S, Packed> reader(map, bins.image, tile, item);
+      const auto read = [&](int64_t offset) { return reader(offset * sizeof(S)); };
+      Maximum<T> best[kChannels];
+      scan_bin(map, {bins.rows[item.y], bins.columns[item.x]}, member, members, read, best);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        best[c] = empty ? 0 : -INFINITY;
-        places[c] = empty ? kNoPixel : rows.begin * map.width + columns.begin;
-      }
-      for (int y = rows.begin; y < rows.end; ++y) {
-#pragma unroll 2
-        for (int x = columns.begin; x < columns.end; ++x) {
-          const Pack<S, kChannels> pixel = read(map.offset(0, 0, y, x) * sizeof(S));
-#pragma unroll
-          for (int c = 0; c < kChannels; ++c) {
-            const T value = widen<T>(pixel.at[c]);
-            if (beats(value, best[c])) best[c] = value, places[c] = y * map.width + x;
-          }
-        }
-      }
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        staged[tile.slot(item, c)] = best[c];
-        if (p.argmax) staged_places[tile.slot(item, c)] = places[c];
+        const int slot = member * tiling.values() + tile.slot(item, c);
+        values[slot] = best[c].value;
+        if (Places) places[slot] = best[c].place;
       }
     });
   }
   __syncthreads();
+  if (valid && members > 1) {
+    tile.for_each_value(p.pooled, [&](int slot, int64_t) {
+      Maximum<T> best{values[slot], places[slot]};
+#pragma unroll 1
+      for (int other = slot + tiling.values(); other < staged; other += tiling.values()) {
+        best.merge({values[other], places[other]});
+      }
+      values[slot] = best.value, places[slot] = best.place;
+    });
+  }
   tile.for_each_value(p.pooled, [&](int slot, int64_t offset) {
-    static_cast<S*>(p.pooled.data)[offset] = narrow<S>(roi.valid ? staged[slot] : T{NAN});
-    if (p.argmax) p.argmax[offset] = roi.valid ? staged_places[slot] : kNoPixel;
+    static_cast<S*>(p.pooled.data)[offset] = narrow<S>(valid ? values[slot] : T{NAN});
+    if (Places && p.argmax) p.argmax[offset] = valid ? places[slot] : kNoPixel;
   });
+}
+
+bool repays_a_copy(const RoiPoolForward& p) {
+  const Planes& map = p.levels[0].map;
+  const int64_t least_rois = std::max<int64_t>(kLeastRoisPerCopy, map.pixels() / kMostPixelsPerRoi);
+  return map.channel_stride != 1 && p.channels >= kLeastCopiedChannels && p.images > 0 &&
+         p.rois / p.images >= least_rois;
 }
 
 }  // namespace
 
-void run(const RoiPoolForward& p, Context& ctx) {
+void run(const RoiPoolForward& given, Context& ctx) {
+  RoiPoolForward p = given;
+  if (repays_a_copy(p)) {
+    with_floating_type(p.dtype, [&](auto stored) {
+      using S = decltype(stored);
+      Planes& map = p.levels[0].map;
+      RoiParams whole = p;
+      whole.rois = p.images, whole.pooled = map;
+      const PackedBins<S> copy = packed_bins<S>(whole, map, ctx);
+      map.data = const_cast<S*>(copy.data), map.batch_stride = copy.roi_stride;
+      map.channel_stride = 1, map.row_stride = copy.row_stride;
+      map.column_stride = copy.column_stride;
+    });
+  }
   with_map_access(p, [&](auto stored, auto packed) {
     using S = decltype(stored);
     constexpr bool kPacked = decltype(packed)::value;
     const Tiling tiling(p, sizeof(Compute<S>), kGroup<S, kPacked>);
-    const size_t value_bytes = sizeof(Compute<S>) + (p.argmax ? sizeof(int32_t) : 0);
-    launch(ctx, pool_tiles<S, kPacked>, tiling.blocks, kRoiThreads, tiling.values() * value_bytes,
-           p, tiling);
+    const int team = std::max(kRoiThreads / (tiling.groups.value * tiling.bins.value), 1);
+    const bool places = p.argmax || team > 1;
+    const size_t value_bytes = sizeof(Compute<S>) + (places ? sizeof(int32_t) : 0);
+    launch(ctx, places ? pool_tiles<S, kPacked, true> : pool_tiles<S, kPacked, false>,
+           tiling.blocks, kRoiThreads, team * tiling.values() * value_bytes, p, tiling,
+           Divisor(team));
   });
 }
 
