@@ -149,6 +149,21 @@ def test_many_small_classes_match_the_twin(device, cap):
     assert_as_twin(device, boxes.double(), scores, labels, max_output=cap)
 
 
+@pytest.mark.parametrize("count", [36, 37, 74])
+def test_disjoint_boxes_in_score_order_all_come_back(device, count):
+    scores = torch.linspace(1, 0.5, count)
+    assert_identical(run(device, disjoint(count), scores), (torch.arange(count), scores))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_class_with_empty_boxes_runs_to_its_end(device, dtype):
+    """The other boxes are so low that the first one's decay drops them."""
+    boxes, scores = torch.tensor([[0.0, 0, 9, 9]]).repeat(8500, 1), torch.full([8500], 0.002)
+    boxes[::100], scores[::100] = lattice(85) + 20, torch.rand(85) + 0.1
+    boxes[::300] = math.nan
+    assert_as_twin(device, boxes.to(dtype), scores)
+
+
 @pytest.mark.parametrize("count", [40, 600])
 def test_classes_of_any_values_stay_apart(device, count):
     boxes, scores, labels = scene(count, "overlapping", 4)
@@ -236,7 +251,7 @@ def test_onnx_export_says_why_it_cannot_work(tmp_path):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("count", "classes", "launches"), [(512, 3, 1), (513, None, 3), (513, 3, 5)]
+    ("count", "classes", "launches"), [(512, 3, 1), (513, None, 2), (513, 3, 3), (1025, 3, 5)]
 )
 def test_takes_a_fixed_number_of_launches_and_one_sync(emulator, count, classes, launches):
     inputs = scene(count, classes=classes)
