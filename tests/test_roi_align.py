@@ -47,6 +47,36 @@ def test_small_boxes_with_few_bins_match_torchvision(device, channels, layout):
         assert_pools_alike(roi_align, torchvision.ops.roi_align, device, features, *args)
 
 
+@pytest.mark.parametrize("channels", [1, 3, 9])
+@pytest.mark.parametrize(("ratio", "size"), [(-1, (3, 9)), (-1, (16, 16)), (3, (5, 4))])
+def test_bins_of_any_number_of_taps_match_the_twin(device, channels, ratio, size):
+    features = torch.randn(1, channels, 40, 45, dtype=torch.float64)
+    rois = random_rois(6, features.shape).double()
+    rois[0] = torch.tensor([0, -30, -30, 70, 75])  # the outer bins have no taps
+    rois[1] = torch.tensor([0, 3, 3, 3.5, 3.5])
+    args = rois, size, 1.0, ratio, True
+    assert_pools_alike(roi_align, twin.roi_align, device, features, *args, rounding=1e-13)
+
+
+@pytest.mark.parametrize("sides", [(3, 640), (640, 3), (520, 530)])
+@pytest.mark.parametrize(("channels", "layout"), [(1, LAYOUTS[0]), *((8, one) for one in LAYOUTS)])
+def test_large_bins_of_whole_pixels_give_their_means(device, sides, channels, layout):
+    size = [min(side, 16 if side == 640 else 10) for side in sides]
+    features = torch.randn(1, channels, *sides).contiguous(memory_format=layout)
+    rois = torch.tensor([[0.0, 0, 0, sides[1], sides[0]]], device=device)
+    pooled = roi_align(features.to(device), rois, size, aligned=True)
+    assert_near(pooled, torch.nn.functional.adaptive_avg_pool2d(features, size), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("strides", [(0, (1 << 32) + 8, 6, 1), (0, 1, (1 << 30) + 2, 2)])
+def test_offsets_past_2_to_the_32_within_an_image_are_right(device, strides):
+    small = torch.randn(1, 2, 5, 6).to(device, torch.float16)
+    # Only the pages that are written become resident.
+    large = small.new_empty((1 << 32) + 64).as_strided(small.shape, strides).copy_(small)
+    rois = torch.tensor([[0.0, 0.5, 0.5, 6, 5]], device=device)
+    assert_identical(roi_align(large, rois, 3), roi_align(small, rois, 3))
+
+
 def test_one_long_box_among_small_ones_gets_all_its_samples(device):
     features = torch.randn(1, 1, 3, 600)
     rois = torch.tensor([[0, 1.0, 0, 2, 1]]).repeat(40, 1)

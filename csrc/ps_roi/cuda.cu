@@ -4,7 +4,7 @@
 // once: no atomics, so results repeat. Bound by the write, which fills whole sectors only on NCHW.
 #include "ps_roi/ps_roi.h"
 #include "roi/cuda_parts.h"
-#include "roi_align/cuda_taps.h"
+#include "roi_align/cuda_forward.h"
 
 namespace rcnn {
 namespace {
@@ -109,13 +109,8 @@ __global__ void __launch_bounds__(kRoiThreads, sizeof(T) == 4 ? 3 : 1)
 void run(const PsRoiForward& p, Context& ctx) {
   StridedParams strided{p, p.levels[0].map.channel_stride};
   strided.levels[0].map = first_bin_of(p);
-  with_floating_type(p.dtype, [&](auto stored) {
-    using S = decltype(stored);
-    Tiling tiling(p, sizeof(Compute<S>), kGroup<S, false>);
-    tiling.along_channels = false;
-    launch(ctx, align_tiles<StridedParams, S, false>, tiling.blocks, kRoiThreads,
-           tiling.values() * sizeof(Compute<S>), strided, tiling);
-  });
+  with_floating_type(p.dtype,
+                     [&](auto stored) { pool_by_taps<decltype(stored), false>(strided, ctx); });
 }
 
 void run(const PsRoiBackward& p, Context& ctx) {

@@ -42,8 +42,12 @@ struct Tiling {
     };
     const int values = kTileBytes / value_bytes;
     const int most_bins = values / round_up(std::min<int64_t>(p.channels, kUsualSlice), group);
-    columns = Divisor(even_part(p.pooled.width, kMaxTileSide));
-    rows = even_part(p.pooled.height, std::min(most_bins / columns.value, kMaxTileSide));
+    // With few channels only smaller rectangles can make enough blocks.
+    const bool is_small = p.rois * p.pooled.pixels() * ceil_div(p.channels, kLeastSlice) <
+                          kEnoughBlocks * kMaxTileSide * kMaxTileSide;
+    const int side = is_small ? kMaxTileSide / 2 : kMaxTileSide;
+    columns = Divisor(even_part(p.pooled.width, side));
+    rows = even_part(p.pooled.height, std::min(most_bins / columns.value, side));
     bins = Divisor(rows * columns.value);
     pitch = bins.value | 1;
     across = ceil_div(p.pooled.width, columns.value);
@@ -66,28 +70,39 @@ struct TileItem {
   int y, x, bin, channel, step;
 };
 
-// This block's tile. Blocks go through the RoIs first, so that one slice of the maps fills the L2.
-struct Tile {
-  Tiling tiling;
+// Where a block's tile lies in the pooled tensor, and its size.
+struct TilePlace {
   int64_t roi, channel;
   int top, left, channels, rows, columns;
+};
 
-  __device__ __forceinline__ Tile(const RoiParams& p, const Tiling& t) : tiling(t) {
-    unsigned index = blockIdx.x;
-    left = index % t.across * t.columns.value, index /= t.across;
-    top = index % t.down * t.rows, index /= t.down;
-    roi = index % t.rois;
-    channel = int64_t{index / t.rois} * t.slice.value;
-    channels = static_cast<int>(lesser<int64_t>(t.slice.value, p.channels - channel));
-    rows = lesser(t.rows, p.pooled.height - top);
-    columns = lesser(t.columns.value, p.pooled.width - left);
-  }
+// This block's. Blocks go through the RoIs first, so that one slice of the maps fills the L2 cache.
+__device__ __forceinline__ TilePlace place_of_block(const RoiParams& p, const Tiling& t) {
+  TilePlace place;
+  unsigned index = blockIdx.x;
+  place.left = index % t.across * t.columns.value, index /= t.across;
+  place.top = index % t.down * t.rows, index /= t.down;
+  place.roi = index % t.rois;
+  place.channel = int64_t{index / t.rois} * t.slice.value;
+  place.channels = static_cast<int>(lesser<int64_t>(t.slice.value, p.channels - place.channel));
+  place.rows = lesser(t.rows, p.pooled.height - place.top);
+  place.columns = lesser(t.columns.value, p.pooled.width - place.left);
+  return place;
+}
+
+struct Tile : TilePlace {
+  Tiling tiling;
+
+  __device__ __forceinline__ Tile(const TilePlace& place, const Tiling& t)
+      : TilePlace(place), tiling(t) {}
+  __device__ __forceinline__ Tile(const RoiParams& p, const Tiling& t)
+      : Tile(place_of_block(p, t), t) {}
 
   // Calls `body(item)` for this thread's items, the same ones at every call.
   template <int Group, bool Packed, class F>
   __device__ __forceinline__ void for_each_item(F body) const {
     const Divisor inner = tiling.along_channels ? tiling.groups : tiling.bins;
-    for (int i = threadIdx.x; i < tiling.groups.value * tiling.bins.value; i += kRoiThreads) {
+    for (int i = threadIdx.x; i < tiling.groups.value * tiling.bins.value; i += blockDim.x) {
       const int slow = inner.quotient(i), fast = i - slow * inner.value;
       const int bin = tiling.along_channels ? slow : fast;
       const int group = tiling.along_channels ? fast : slow;
@@ -107,13 +122,13 @@ struct Tile {
   // bins of `planes`; each keeps its bin and steps through the channels, so an address is one add.
   template <class F>
   __device__ __forceinline__ void for_each_value(const Planes& planes, F body) const {
-    const int abreast = greater(tiling.bins.quotient(kRoiThreads), 1);  // channels
-    for (int i = threadIdx.x; i < abreast * tiling.bins.value; i += kRoiThreads) {
+    const int abreast = greater(tiling.bins.quotient(blockDim.x), 1);  // channels
+    for (int i = threadIdx.x; i < abreast * tiling.bins.value; i += blockDim.x) {
       const int first = tiling.bins.quotient(i), bin = i - first * tiling.bins.value;
       const int y = tiling.columns.quotient(bin), x = bin - y * tiling.columns.value;
       if (y >= rows || x >= columns) continue;
       int64_t offset = planes.offset(roi, channel + first, top + y, left + x);
-#pragma unroll 4
+#pragma unroll 1  // unrolling takes a division, which costs more than these few steps
       for (int c = first; c < channels; c += abreast, offset += abreast * planes.channel_stride) {
         body(c * tiling.pitch + bin, offset);
       }

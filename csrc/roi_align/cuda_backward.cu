@@ -5,6 +5,8 @@
 namespace rcnn {
 namespace {
 
+constexpr int kTapsAtOnce = 4;  // columns whose loads are in flight together
+
 template <class Stored>
 struct AlignGradient {
   using S = Stored;
