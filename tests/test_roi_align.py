@@ -68,10 +68,19 @@ def test_large_bins_of_whole_pixels_give_their_means(device, sides, channels, la
     assert_near(pooled, torch.nn.functional.adaptive_avg_pool2d(features, size), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(("channels", "layout"), [(1, LAYOUTS[0]), (4, LAYOUTS[1])])
+def test_the_mean_of_many_ones_does_not_drift(device, channels, layout):
+    ones = torch.ones(1, channels, 200, 200, device=device).contiguous(memory_format=layout)
+    pooled = roi_align(ones, [ones.new_tensor([[0, 0, 200, 200]])], 1, aligned=True)
+    assert_near(pooled, torch.ones(1, channels, 1, 1), rtol=2e-5, atol=0)
+
+
 @pytest.mark.parametrize("strides", [(0, (1 << 32) + 8, 6, 1), (0, 1, (1 << 30) + 2, 2)])
 def test_offsets_past_2_to_the_32_within_an_image_are_right(device, strides):
     small = torch.randn(1, 2, 5, 6).to(device, torch.float16)
-    # Only the pages that are written become resident.
+    # On a CPU only the pages that are written become resident.
+    if small.is_cuda and torch.cuda.mem_get_info()[0] < 9 << 30:
+        pytest.skip("needs 9 GiB of free GPU memory")
     large = small.new_empty((1 << 32) + 64).as_strided(small.shape, strides).copy_(small)
     rois = torch.tensor([[0.0, 0.5, 0.5, 6, 5]], device=device)
     assert_identical(roi_align(large, rois, 3), roi_align(small, rois, 3))

@@ -8,7 +8,8 @@
 namespace rcnn {
 namespace {
 
-// Blocks on an SM, as many as leave each thread the registers that it needs.
+// Blocks on an SM, as many as leave each thread the registers that it needs: more with 64-bit
+// sums or offsets, which is when a tap outgrows 8 bytes.
 template <class Sums>
 constexpr int kAlignBlocks = sizeof(Tap<typename Sums::T, typename Sums::Offset>) == 8 ? 4 : 2;
 
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kRoiThreads, kAlignBlocks<Sums>)
       source = {column_axis(p, roi), tile.left, tile.columns, column_stride, bin_stride};
     }
     table.share_among(source.bins);
-    if (!roi.valid) source.bins = 0;
+    if (!roi.valid) source.bins = 0;  // so that no lane fills the table
   }
   __syncwarp();
 

@@ -1,5 +1,6 @@
 // The two ways in which a block's threads share out a tile's sums of row weight x column weight x
-// pixel. Both leave them in the staged tile, or after the first round of taps add them to it.
+// pixel. Both leave them in the staged tile, or after the first round of taps add them to it. A bin
+// with no taps gets 0.
 #pragma once
 
 #include "roi_align/cuda_taps.h"
@@ -64,9 +65,11 @@ struct ThreadSums {
         }
         return group;
       };
-      const int height = input.rows.counts[item.y], width = input.columns.counts[item.x];
-      T sums[Group] = {};
-      for (int top = 0; top < height; top += kRowsAtOnce) {
+      const int height = input.rows.counts[item.y];
+      const int width = height > 0 ? input.columns.counts[item.x] : 0;
+      // A sum for every few rows, since one long sum of equal terms drifts.
+      for (int top = 0; top == 0 || top < height; top += kRowsAtOnce) {
+        T sums[Group] = {};
         with_count<kRowsAtOnce>(height - top, [&](auto count) {
           constexpr int kRows = decltype(count)::value;
           Tap<T, Offset> rows[kRows];
@@ -88,13 +91,13 @@ struct ThreadSums {
             }
           }
         });
-      }
-      if (!first_round) {
+        if (!first_round || top > 0) {
 #pragma unroll
-        for (int c = 0; c < Group; ++c) sums[c] += staged[tile.slot(item, c)];
-      }
+          for (int c = 0; c < Group; ++c) sums[c] += staged[tile.slot(item, c)];
+        }
 #pragma unroll
-      for (int c = 0; c < Group; ++c) staged[tile.slot(item, c)] = sums[c];
+        for (int c = 0; c < Group; ++c) staged[tile.slot(item, c)] = sums[c];
+      }
     });
   }
 };
@@ -180,7 +183,7 @@ struct QuadSums {
         }
       };
 
-      // The whole warp takes every step, for the shuffles, and a bin with no taps still gets its 0.
+      // The whole warp takes every step, for the shuffles.
       for (int top = 0; top == 0 || top < height; top += kRowsAtOnce) {
         for (int j = in_quad; __any_sync(kFullWarp, j == 0 || j < width); j += kQuad) {
           with_count<kRowsAtOnce>(height - top, [&](auto count) { add_column(top, j, count); });

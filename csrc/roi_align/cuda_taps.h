@@ -42,7 +42,9 @@ struct TapSource {
     const Range left =
         overlap(axis.samples(bin), {resume ? table.next_samples[slot] : 0, kMaxGrid});
     int end = left.end;
-    if (left.size() > room / 2) {  // a sample has two taps at most, and close ones share theirs
+    // A sample has two taps at most, so room / 2 of them always fit. Close ones share their taps,
+    // and fit while they start before `last`, the first pixel whose right neighbour has no room.
+    if (left.size() > room / 2) {
       const int last = axis.sample(bin, left.begin).pixel + room - 1;
       const auto is_beyond = [&](int i) { return axis.sample(bin, i).pixel >= last; };
       if (is_beyond(end - 1)) end = greater(first_where(end, is_beyond), left.begin + room / 2);
