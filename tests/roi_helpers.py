@@ -21,7 +21,7 @@ CASES = [
     ((1, 2, 6, 700), 3, (2, 1)),  # gathered columns; bins with several rounds of taps
     ((1, 2, 300, 270), 1, (1, 2)),  # several bands; rounds on both axes
     ((1, 5, 12, 12), 2, (35, 40)),  # several tiles of bins
-    ((1, 5, 140, 115), 24, (9, 3)),  # on CUDA, a thread for each pixel of the gradient
+    ((1, 5, 140, 115), 24, (9, 3)),  # few channels on a large map
     ((2, 4, 8, 8), 270, (1, 2)),  # several runs of parts; planning on two threads
 ]
 

@@ -121,7 +121,7 @@ def test_gradcheck_to_the_second_order_with_a_frozen_level(device):
 
 def test_all_levels_share_their_launches(emulator):
     module = MultiScaleRoIAlign(NAMES, 2, 2, **CANONICAL)
-    assert emulator.counts(lambda: through(module, box_lists(), pyramid())) == (4, 0, 0)
+    assert emulator.counts(lambda: through(module, box_lists(), pyramid())) == (5, 0, 0)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

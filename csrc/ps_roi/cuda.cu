@@ -23,27 +23,26 @@ Planes first_bin_of(const PsRoiParams& p) {
   return map;
 }
 
-template <class Axis>
-RCNN_HD Range pixels_of(const Axis& axis, int bin) {
-  return axis.pixels(bin, axis.samples(bin));
-}
-
 template <class T>
 struct AxesPlanner {
   PsRoiBackward p;
   PsAxis<T>* axes;  // for each RoI its rows, then its columns
+  Range* spans;     // [PH + PW, K]: the pixels that each row of bins reads, then each column
 
   RCNN_HD Roi<T> roi(int64_t k) const { return p.roi<T>(k); }
 
   RCNN_HD Rectangle place(int64_t k, const Roi<T>& roi) const {
-    return {keep(row_axis(p, roi), p.pooled.height, axes[2 * k]),
-            keep(column_axis(p, roi), p.pooled.width, axes[2 * k + 1])};
+    return {keep(row_axis(p, roi), p.pooled.height, axes[2 * k], spans + k),
+            keep(column_axis(p, roi), p.pooled.width, axes[2 * k + 1],
+                 spans + p.pooled.height * p.rois + k)};
   }
 
-  static RCNN_HD Range keep(const PsAxis<T>& axis, int bins, PsAxis<T>& to) {
+  RCNN_HD Range keep(const PsAxis<T>& axis, int bins, PsAxis<T>& to, Range* own_spans) const {
     to = axis;
     Range pixels{0, 0};
-    for (int bin = 0; bin < bins; ++bin) pixels = hull(pixels, pixels_of(axis, bin));
+    for (int bin = 0; bin < bins; ++bin) {
+      pixels = hull(pixels, own_spans[bin * p.rois] = axis.pixels(bin, axis.samples(bin)));
+    }
     return pixels;
   }
 };
@@ -51,7 +50,7 @@ struct AxesPlanner {
 template <class S, class T = Compute<S>>
 __global__ void __launch_bounds__(kRoiThreads, sizeof(T) == 4 ? 3 : 1)
     gather_bins(Planes grad, Planes map, int64_t bin_stride, int64_t all_channels, unsigned slices,
-                Parts parts, const PsAxis<T>* axes) {
+                Parts parts, const PsAxis<T>* axes, const Range* spans) {
   __shared__ T weights[kWarp][kRows + kWarp + 1];  // of each hit: rows, columns, padding to odd
   __shared__ Pack<T, kPlanes> grads[kWarp];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -66,7 +65,8 @@ __global__ void __launch_bounds__(kRoiThreads, sizeof(T) == 4 ? 3 : 1)
 
   T sums[kPlanes] = {};
   const auto bin_meets = [&](int64_t k) {
-    return patch.meets({pixels_of(axes[2 * k], bin_y), pixels_of(axes[2 * k + 1], bin_x)});
+    return patch.meets(
+        {spans[bin_y * parts.count + k], spans[(grad.height + bin_x) * parts.count + k]});
   };
   const auto add = [&](const Hits& hits) {
     if (warp < 2 && lane < hits.size) {
@@ -121,10 +121,11 @@ void run(const PsRoiBackward& p, Context& ctx) {
   with_floating_type(p.dtype, [&](auto stored) {
     using S = decltype(stored);
     using T = Compute<S>;
-    const AxesPlanner<T> planner{p, ctx.scratch<PsAxis<T>>(2 * p.rois)};
+    const AxesPlanner<T> planner{p, ctx.scratch<PsAxis<T>>(2 * p.rois),
+                                 ctx.scratch<Range>(p.rois * (p.pooled.height + p.pooled.width))};
     const Parts parts = plan(p.rois, planner, ctx);
     launch(ctx, gather_bins<S>, blocks_for(blocks, 1), kRoiThreads, 0, p.pooled, first_bin_of(p),
-           map.channel_stride, p.channels, slices, parts, planner.axes);
+           map.channel_stride, p.channels, slices, parts, planner.axes, planner.spans);
   });
 }
 

@@ -1,163 +1,98 @@
-// How CUDA blocks share out the gradient of the maps, with lanes along channels. A block owns a
-// patch of 8 x 8 pixels and 128 channels, and a warp one row of it in registers, which it writes
-// once. The output's gradient is read channels-last, from a copy if need be.
+// How CUDA blocks share out the gradient of the maps: in patches of pixels. In training most RoIs
+// pile up on a few objects, so a launch first finds the crowded patches, which get more blocks.
 #pragma once
 
 #include "roi/cuda_parts.h"
 
 namespace rcnn {
-
-constexpr int kPatch = kRoiThreads / kWarp;  // pixels along each side; a warp for each row
-constexpr int kLaneChannels = 4;             // one 16-byte load of floats
-constexpr int kPatchChannels = kWarp * kLaneChannels;  // a block's
-
-template <class T>
-using RowSums = T[kPatch][kLaneChannels];
-
-// A [K, C, PH, PW] tensor whose channels are aligned packs.
-template <class S>
-struct PackedBins {
-  const S* data;
-  int64_t roi_stride, row_stride, column_stride;
-
-  RCNN_HD Pack<S, kLaneChannels> at(int64_t roi, int64_t channel, int y, int x) const {
-    const S* bin = data + roi * roi_stride + y * row_stride + x * column_stride;
-    return *reinterpret_cast<const Pack<S, kLaneChannels>*>(bin + channel);
-  }
-};
-
 namespace {
 
-// Copies `from` to [K, PH, PW, padded] with zeros in the padding. U is any type of the right size.
-template <class U>
-__global__ void __launch_bounds__(kRoiThreads)
-    to_channels_last(RoiParams p, Tiling tiling, Planes from, U* to, int64_t padded) {
-  U* staged = dynamic_shared<U>();
-  const Tile tile(p, tiling);
-  tile.for_each_value(from, [&](int slot, int64_t offset) {
-    staged[slot] = static_cast<const U*>(from.data)[offset];
-  });
-  __syncthreads();
-  tile.for_each_item<kLaneChannels, true>([&](const TileItem& item) {
-    Pack<U, kLaneChannels> pack;
-#pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) {
-      pack.at[i] = item.channel + i < tile.channels ? staged[tile.slot(item, i)] : U{};
-    }
-    const int64_t bin =
-        (tile.roi * from.height + tile.top + item.y) * from.width + tile.left + item.x;
-    *reinterpret_cast<decltype(pack)*>(to + bin * padded + tile.channel + item.channel) = pack;
-  });
-}
+enum class Load : uint8_t { none, usual, crowded };
 
-// `planes`, of the output's shape, itself if it is channels-last already, else a copy.
-template <class S>
-PackedBins<S> packed_bins(const RoiParams& p, const Planes& planes, Context& ctx) {
-  if (p.rois == 0 || is_packed<S, kLaneChannels>(planes, p.channels)) {
-    return {static_cast<const S*>(planes.data), planes.batch_stride, planes.row_stride,
-            planes.column_stride};
+struct alignas(16) Patch {
+  unsigned image;
+  int top, left;
+  uint8_t level;
+  Load load;
+
+  RCNN_HD int64_t map() const { return map_index(image, level); }
+  RCNN_HD Rectangle pixels(int rows, int columns) const {
+    return {{top, top + rows}, {left, left + columns}};
   }
-  using U = std::conditional_t<sizeof(S) == 2, uint16_t,
-                               BitsOf<std::conditional_t<sizeof(S) == 8, double, float>>>;
-  const int64_t padded = round_up(p.channels, kLaneChannels);
-  U* copy = ctx.scratch<U>(p.rois * planes.pixels() * padded);
-  Tiling tiling(p, sizeof(U), kLaneChannels);
-  tiling.along_channels = true;
-  launch(ctx, to_channels_last<U>, tiling.blocks, kRoiThreads, tiling.values() * sizeof(U), p,
-         tiling, planes, copy, padded);
-  return {reinterpret_cast<const S*>(copy), planes.pixels() * padded, planes.width * padded,
-          padded};
-}
+};
 
-// The maps' gradients, and the first block of each. The coarsest level comes first: its patches
-// have the most parts to add.
-template <int Side = kPatch, int Channels = kPatchChannels>
+// All maps, cut into patches. The coarsest level comes first: its patches have the most to add.
 struct Patches {
-  int64_t channels;
-  unsigned slices, blocks = 0;
-  unsigned first_block[kMaxLevels] = {};
+  unsigned count = 0, first[kMaxLevels] = {};
   Planes maps[kMaxLevels] = {};
 
-  explicit Patches(const RoiParams& p)
-      : channels(p.channels), slices(blocks_for(p.channels, Channels)) {
+  Patches(const RoiParams& p, int rows, int columns) {
     for (int level = p.level_count - 1; level >= 0; --level) {
       const Planes& map = maps[level] = p.levels[level].map;
-      first_block[level] = blocks;
-      blocks = blocks_for(
-          blocks + p.images * slices * ceil_div(map.height, Side) * ceil_div(map.width, Side), 1);
+      first[level] = count;
+      count = blocks_for(
+          count + p.images * ceil_div(map.height, rows) * ceil_div(map.width, columns), 1);
     }
+  }
+
+  template <int Rows, int Columns>
+  RCNN_HD Patch at(unsigned index) const {
+    int level = 0;
+    while (index < first[level]) ++level;
+    index -= first[level];
+    const unsigned across = ceil_div(maps[level].width, Columns),
+                   down = ceil_div(maps[level].height, Rows);
+    const int left = index % across * Columns, top = index / across % down * Rows;
+    return {index / across / down, top, left, static_cast<uint8_t>(level), Load::usual};
   }
 };
 
-// Writes a warp's row of sums. `staged` is the warp's own.
-template <class S, class T>
-__device__ __forceinline__ void write_row(const RowSums<T>& sums, const Planes& map, S* first,
-                                          int channels, int columns, bool packed,
-                                          T (*staged)[kWarp + kLaneChannels]) {
-  const int lane = threadIdx.x % kWarp, own = lane * kLaneChannels;
-  if (packed) {
-    if (own >= channels) return;
-    // Indexed as packs: from a cast of each address, nvcc makes one store for each value.
-    auto* packs = reinterpret_cast<Pack<S, kLaneChannels>*>(first);
-#pragma unroll
-    for (int x = 0; x < kPatch; ++x) {
-      Pack<S, kLaneChannels> pack;
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) pack.at[i] = narrow<S>(sums[x][i]);
-      if (x < columns) packs[x * (map.column_stride / kLaneChannels) + lane] = pack;
-    }
-    return;
-  }
-  constexpr int kOwners = kWarp / kPatch;  // lanes whose sums one store writes
-  const int x = lane % kPatch, first_owner = lane / kPatch;
-#pragma unroll
-  for (int i = 0; i < kLaneChannels; ++i) {
-    __syncwarp();
-#pragma unroll
-    for (int column = 0; column < kPatch; ++column) staged[column][lane] = sums[column][i];
-    __syncwarp();
-    int64_t offset = map.offset(0, first_owner * kLaneChannels + i, 0, x);
-#pragma unroll
-    for (int store = 0; store < kWarp / kOwners; ++store) {
-      const int owner = first_owner + store * kOwners;
-      if (x < columns && owner * kLaneChannels + i < channels)
-        first[offset] = narrow<S>(staged[x][owner]);
-      offset += kOwners * kLaneChannels * map.channel_stride;
-    }
-  }
+// A patch is crowded if more than `limit` bins lie on it, so no more than `most` can be.
+struct Crowds {
+  double limit;
+  unsigned most;
+  Patch* all;       // with their loads
+  Patch* crowded;   // in any order, which changes no result
+  unsigned* count;  // of those; 0 beforehand
+};
+
+RCNN_HD float area_of(const Rectangle& pixels) {
+  return static_cast<float>(pixels.rows.size()) * static_cast<float>(pixels.columns.size());
 }
 
-// This block's patch.
-template <int Side, int Channels>
-struct Patch {
-  Planes map;
-  int64_t image, channel;
-  int level, top, left, channels;
-
-  __device__ __forceinline__ explicit Patch(const Patches<Side, Channels>& patches) : level(0) {
-    while (blockIdx.x < patches.first_block[level]) ++level;
-    map = patches.maps[level];
-    const unsigned across = ceil_div(map.width, Side), down = ceil_div(map.height, Side);
-    unsigned index = blockIdx.x - patches.first_block[level];
-    left = index % across * Side;
-    top = (index /= across) % down * Side;
-    channel = int64_t{(index /= down) % patches.slices} * Channels;
-    image = index / patches.slices;
-    channels = static_cast<int>(lesser<int64_t>(Channels, patches.channels - channel));
+// A warp for each patch. A RoI's `bins` are taken to lie evenly over its extent.
+template <int Rows, int Columns>
+__global__ void __launch_bounds__(kRoiThreads)
+    find_crowds(const __grid_constant__ Patches patches, Parts rois, double bins, Crowds crowds) {
+  const unsigned index = global_thread() / kWarp, lane = threadIdx.x % kWarp;
+  if (index >= patches.count) return;
+  Patch patch = patches.at<Rows, Columns>(index);
+  const Rectangle pixels = patch.pixels(Rows, Columns);
+  double covered = 0;  // in RoIs
+  RunsOnMap runs(rois, patch.map());
+  for (int first = runs.next(); first >= 0; first = runs.next()) {
+    float in_run = 0;
+#pragma unroll
+    for (int i = 0; i < kRoiThreads; i += kWarp) {
+      const int roi = first + i + lane;
+      const Rectangle extent = rois.extents[roi];
+      const float share = __fdividef(
+          area_of({overlap(extent.rows, pixels.rows), overlap(extent.columns, pixels.columns)}),
+          area_of(extent));
+      in_run += rois.meets(roi, patch.map(), pixels) ? share : 0;
+    }
+    covered += in_run;
   }
-
-  RCNN_HD Rectangle extent() const { return {{top, top + Side}, {left, left + Side}}; }
-
-  template <class S, class T>
-  __device__ __forceinline__ void write(const Patches<>& patches, const RowSums<T>& sums) const {
-    __shared__ T staged[kPatch][kPatch][kWarp + kLaneChannels];
-    const int warp = threadIdx.x / kWarp;
-    if (top + warp >= map.height) return;
-    S* const first = static_cast<S*>(map.data) + map.offset(image, channel, top + warp, left);
-    const bool packed = map.channel_stride == 1 && patches.channels % kLaneChannels == 0;
-    write_row(sums, map, first, channels, map.width - left, packed, staged[warp]);
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    covered += __shfl_xor_sync(kFullWarp, covered, step);
   }
-};
+  if (lane > 0) return;
+  patch.load = covered * bins > crowds.limit ? Load::crowded
+               : covered > 0                 ? Load::usual
+                                             : Load::none;
+  crowds.all[index] = patch;
+  if (patch.load == Load::crowded) crowds.crowded[atomicAdd(crowds.count, 1u)] = patch;
+}
 
 }  // namespace
 }  // namespace rcnn

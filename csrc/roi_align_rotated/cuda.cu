@@ -1,23 +1,18 @@
 // RoIAlign of rotated boxes. Forward, on the tiles of roi/cuda_tiles.h: a thread sums one bin's
-// samples for a group of channels. Bound by reads from the L1 and L2 caches. Backward is a gather
-// on the patches of roi/cuda_patches.h: for each RoI in index order, a warp's lanes first weigh a
-// bin each on the warp's row of pixels, then add the bins that count, along channels. No atomics,
-// so results repeat. Bound by the write.
-#include "roi/cuda_patches.h"
+// samples for a group of channels. Bound by reads from the L1 and L2 caches. Backward is the gather
+// of roi/cuda_gather.h.
+#include "roi/cuda_gather.h"
 #include "roi_align_rotated/roi_align_rotated.h"
 
 namespace rcnn {
 namespace {
 
-constexpr int kFewSamples = 8;  // in a row of a bin; finding those that count would cost more
-constexpr int kBinsAtOnce = 4;  // whose gradients' loads are in flight together
-
-// Calls `visit(point)` for a bin's samples on the map, at least for those in `box`, whose shadow on
-// the lattice's rows is `rows`. Calls `end_row()` after each row of them.
+// Calls `visit(point)` for a bin's samples on the map, which `box` holds, and `end_row()` after
+// each row of them.
 template <class T, class F, class G>
-RCNN_HD void for_each_sample(const Lattice<T>& lattice, int y, int x, const Box<T>& box,
-                             Interval<T> rows, F visit, G end_row) {
-  const Range down = lattice.down.samples(y, rows);
+RCNN_HD void for_each_sample(const Lattice<T>& lattice, int y, int x, const Box<T>& box, F visit,
+                             G end_row) {
+  const Range down = lattice.down.samples(y, lattice.down.shadow);
   const Range all = lattice.across.samples(x, lattice.across.shadow);
   for (int i = down.begin; i < down.end && !all.empty(); ++i) {
     const T v = lattice.down.position(y, i);
@@ -65,11 +60,10 @@ __global__ void __launch_bounds__(kRoiThreads, sizeof(S) == 8 ? 1 : 2)
             row[c] = std::fma(weight, widen<T>(pixel.at[c]), row[c]);
         }
       };
-      for_each_sample(lattice, tile.top + item.y, tile.left + item.x, box, lattice.down.shadow, add,
-                      [&] {
+      for_each_sample(lattice, tile.top + item.y, tile.left + item.x, box, add, [&] {
 #pragma unroll
-                        for (int c = 0; c < kChannels; ++c) sums[c] += row[c], row[c] = 0;
-                      });
+        for (int c = 0; c < kChannels; ++c) sums[c] += row[c], row[c] = 0;
+      });
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) staged[tile.slot(item, c)] = sums[c];
     });
@@ -80,103 +74,60 @@ __global__ void __launch_bounds__(kRoiThreads, sizeof(S) == 8 ? 1 : 2)
   });
 }
 
+// A RoI's samples as roi/cuda_grids.h describes them.
 template <class T>
-struct LatticePlanner {
-  RotatedBackward p;
-  Lattice<T>* lattices;
+struct RotatedGrid {
+  Lattice<T> lattice;
+  BinSpacing<T> down, across;
 
-  RCNN_HD Roi<T> roi(int64_t k) const { return p.roi<T>(k); }
+  RCNN_HD RotatedGrid(const RotatedParams& p, int64_t k, const Roi<T>& roi)
+      : lattice(p, k, roi),
+        down(lattice.down, p.pooled.height),
+        across(lattice.across, p.pooled.width) {}
 
-  RCNN_HD Rectangle place(int64_t k, const Roi<T>& roi) const {
-    const Lattice<T> lattice(p, k, roi);
-    lattices[k] = lattice;
-    return lattice.extent();
+  RCNN_HD Rectangle extent() const { return lattice.extent(); }
+
+  RCNN_HD Rectangle bins_near(const Rectangle& pixels) const {
+    const Box<T> box = lattice.reach(pixels.rows, pixels.columns);
+    const Interval<T> rows = lattice.shadow_of(box, lattice.down);
+    const Interval<T> columns = lattice.shadow_of(box, lattice.across);
+    return {down.bins_in(rows.low, rows.high), across.bins_in(columns.low, columns.high)};
   }
-};
 
-template <class S, class T = Compute<S>>
-__global__ void __launch_bounds__(kRoiThreads, sizeof(T) == 4 ? 2 : 1)
-    gather_rotated(PackedBins<S> grad, Parts parts, const Lattice<T>* lattices,
-                   const __grid_constant__ Patches<> patches) {
-  __shared__ T all_weights[kPatch][kPatch][kWarp];  // [warp][pixel of its row][lane's bin]
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  T(*const weights)[kWarp] = all_weights[warp];
-  const Patch patch(patches);
-  const int row = patch.top + warp;
+  template <int Rows, int Columns>
+  RCNN_HD auto weigher(int y, int top, int left) const {
+    return [this, y, top, left](int x) { return weights<Rows, Columns>(y, x, top, left); };
+  }
 
-  // Returns whether the bin reads the warp's row.
-  const auto weigh = [&](const Lattice<T>& lattice, int y, int x, const Box<T>& box,
-                         Interval<T> rows) {
-#pragma unroll
-    for (int i = 0; i < kPatch; ++i) weights[i][lane] = 0;
-    bool touched = false;
-    const auto add = [&](MapPoint<T> at) {
-      const Sample<T> down = sample_at(at.y, lattice.height),
-                      across = sample_at(at.x, lattice.width);
-      const int i = across.pixel - patch.left;
-      if (row < down.pixel || row >= down.end() || i < -1 || i >= kPatch) return;
-      const T weight = (row == down.pixel ? 1 - down.fraction : down.fraction) * lattice.share;
-      if (i >= 0) weights[i][lane] += weight * (1 - across.fraction);
-      if (i + 1 < kPatch) weights[i + 1][lane] += weight * across.fraction;
-      touched = true;
+  template <int Rows, int Columns>
+  RCNN_HD Pack<T, Rows * Columns> weights(int y, int x, int top, int left) const {
+    const auto near = [&](const LatticeAxis<T>& axis, int bin) {
+      if (axis.grid <= kFewSamples) return Range{0, axis.grid};
+      const Box<T> box = lattice.reach({top, top + Rows}, {left, left + Columns});
+      return axis.samples(bin, axis.shadow.within(lattice.shadow_of(box, axis)));
     };
-    for_each_sample(lattice, y, x, box, rows, add, [] {});
-    return touched;
-  };
-
-  RowSums<T> sums = {};
-  // Adds the bins (y, x) that the lanes in `owners` have weighed.
-  const auto add_bins = [&](int64_t roi, int y, int x, unsigned owners) {
-    const int64_t channel =
-        patch.channel + (lane * kLaneChannels < patch.channels ? lane * kLaneChannels : 0);
-    while (owners) {
-      Pack<S, kLaneChannels> bins[kBinsAtOnce] = {};
-      unsigned loaded = owners;
+    const Range rows = near(lattice.down, y), columns = near(lattice.across, x);
+    Pack<T, Rows * Columns> sums = {};
+    for (int i = rows.begin; i < rows.end; ++i) {
+#pragma unroll 1
+      for (int j = columns.begin; j < columns.end; ++j) {
+        const MapPoint<T> at =
+            lattice.point(lattice.down.position(y, i), lattice.across.position(x, j));
+        if (!lattice.on_map(at)) continue;
+        const T row = between_centres(at.y, lattice.height) - static_cast<T>(top);
+        const T column = between_centres(at.x, lattice.width) - static_cast<T>(left);
 #pragma unroll
-      for (int j = 0; j < kBinsAtOnce; ++j, loaded &= loaded - 1) {
-        if (!loaded) continue;
-        const int owner = __ffs(loaded) - 1;
-        const int bin_y = __shfl_sync(kFullWarp, y, owner),
-                  bin_x = __shfl_sync(kFullWarp, x, owner);
-        bins[j] = grad.at(roi, channel, bin_y, bin_x);
-      }
-#pragma unroll
-      for (int j = 0; j < kBinsAtOnce; ++j, owners &= owners - 1) {
-        if (!owners) continue;
-#pragma unroll
-        for (int i = 0; i < kPatch; ++i) {
-          const T weight = weights[i][__ffs(owners) - 1];
-          if (weight == 0) continue;  // an infinite gradient stays on its own pixels
-#pragma unroll
-          for (int c = 0; c < kLaneChannels; ++c) {
-            sums[i][c] = std::fma(weight, widen<T>(bins[j].at[c]), sums[i][c]);
-          }
+        for (int n = 0; n < Rows * Columns; ++n) {
+          sums.at[n] =
+              std::fma(weight_on(n / Columns, row), weight_on(n % Columns, column), sums.at[n]);
         }
       }
     }
-  };
-  const auto add = [&](const Hits& hits) {
-    for (int h = 0; h < hits.size && row < patch.map.height; ++h) {
-      const Lattice<T> lattice = lattices[hits[h]];
-      const Box<T> box = lattice.reach({row, row + 1}, patch.extent().columns);
-      const Interval<T> rows = lattice.down.shadow.within(lattice.shadow_of(box, lattice.down));
-      const Range ys = lattice.down.bins_in(rows);
-      const Range xs = lattice.across.bins_in(lattice.shadow_of(box, lattice.across));
-      const unsigned count = ys.empty() || xs.empty() ? 0 : ys.size() * xs.size();
-      for (unsigned first = 0; first < count; first += kWarp) {
-        const int y = ys.begin + (first + lane) / xs.size(),
-                  x = xs.begin + (first + lane) % xs.size();
-        __syncwarp();
-        const bool touched = first + lane < count && weigh(lattice, y, x, box, rows);
-        __syncwarp();
-        add_bins(hits[h], y, x, __ballot_sync(kFullWarp, touched));
-      }
-    }
-  };
-  for_each_batch<kRoiThreads>(
-      parts, map_index(patch.image, 0), patch.extent(), [](int64_t) { return true; }, add);
-  patch.template write<S>(patches, sums);
-}
+#pragma unroll
+    for (int n = 0; n < Rows * Columns; ++n) sums.at[n] *= lattice.share;
+    return sums;
+  }
+};
 
 }  // namespace
 
@@ -190,17 +141,6 @@ void run(const RotatedForward& p, Context& ctx) {
   });
 }
 
-void run(const RotatedBackward& p, Context& ctx) {
-  with_floating_type(p.dtype, [&](auto stored) {
-    using S = decltype(stored);
-    using T = Compute<S>;
-    const PackedBins<S> grad = packed_bins<S>(p, p.pooled, ctx);
-    const LatticePlanner<T> planner{p, ctx.scratch<Lattice<T>>(p.rois)};
-    const Parts parts = plan(p.rois, planner, ctx);
-    const Patches<> patches(p);
-    launch(ctx, gather_rotated<S>, patches.blocks, kRoiThreads, 0, grad, parts, planner.lattices,
-           patches);
-  });
-}
+void run(const RotatedBackward& p, Context& ctx) { gather_gradients<RotatedGrid>(p, ctx); }
 
 }  // namespace rcnn

@@ -79,11 +79,6 @@ struct LatticeAxis {
     return {first_where(grid, [&](int i) { return position(bin, i) >= span.low; }),
             first_where(grid, [&](int i) { return position(bin, i) > span.high; })};
   }
-
-  RCNN_HD Range bins_in(Interval<T> span) const {
-    return {first_where(bins, [&](int bin) { return position(bin, grid - 1) >= span.low; }),
-            first_where(bins, [&](int bin) { return position(bin, 0) > span.high; })};
-  }
 };
 
 // One RoI's samples, on a map whose pixel i is centred on i.

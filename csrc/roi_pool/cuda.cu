@@ -1,7 +1,7 @@
 // RoIPool forward, on the tiles of roi/cuda_tiles.h. A thread scans one bin for a group of
 // channels; where a tile has too few of those to fill its block, a team of threads shares each.
 // Bound by the comparisons and by reads from the L2 cache.
-#include "roi/cuda_patches.h"
+#include "roi/cuda_channels_last.h"
 #include "roi_pool/cuda_bin.h"
 
 namespace rcnn {
@@ -112,14 +112,8 @@ void run(const RoiPoolForward& given, Context& ctx) {
   RoiPoolForward p = given;
   if (repays_a_copy(p)) {
     with_floating_type(p.dtype, [&](auto stored) {
-      using S = decltype(stored);
       Planes& map = p.levels[0].map;
-      RoiParams whole = p;
-      whole.rois = p.images, whole.pooled = map;
-      const PackedBins<S> copy = packed_bins<S>(whole, map, ctx);
-      map.data = const_cast<S*>(copy.data), map.batch_stride = copy.roi_stride;
-      map.channel_stride = 1, map.row_stride = copy.row_stride;
-      map.column_stride = copy.column_stride;
+      map = channels_last<decltype(stored)>(map, p.images, p.channels, ctx);
     });
   }
   with_map_access(p, [&](auto stored, auto packed) {
