@@ -45,6 +45,9 @@ struct ThreadSums {
   using T = Compute<S>;
   using Offset = OffsetType;
   static constexpr int kChannels = Group;
+  // A single channel keeps loads in flight by taking more columns. Its bins are often wide, as in
+  // mask targets, and four rows of every bin on an SM would not stay in a small L1 cache.
+  static constexpr int kMostRows = Group == 1 ? 2 : kRowsAtOnce, kColumns = Group == 1 ? 4 : 1;
 
   static int threads(const Tiling&) { return kRoiThreads; }
 
@@ -68,14 +71,14 @@ struct ThreadSums {
       const int height = input.rows.counts[item.y];
       const int width = height > 0 ? input.columns.counts[item.x] : 0;
       // A sum for every few rows, since one long sum of equal terms drifts.
-      for (int top = 0; top == 0 || top < height; top += kRowsAtOnce) {
+      for (int top = 0; top == 0 || top < height; top += kMostRows) {
         T sums[Group] = {};
-        with_count<kRowsAtOnce>(height - top, [&](auto count) {
+        with_count<kMostRows>(height - top, [&](auto count) {
           constexpr int kRows = decltype(count)::value;
           Tap<T, Offset> rows[kRows];
 #pragma unroll
           for (int i = 0; i < kRows; ++i) rows[i] = input.rows.of(item.y)[top + i];
-#pragma unroll(Group == 1 ? 2 : 1)  // a single channel needs two columns to keep loads in flight
+#pragma unroll kColumns
           for (int j = 0; j < width; ++j) {
             const Tap<T, Offset> column = input.columns.of(item.x)[j];
             Pack<S, Group> pixels[kRows];
