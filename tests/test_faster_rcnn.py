@@ -133,6 +133,11 @@ def test_losses_and_gradients_are_torchvisions(builder, objects):
         {key: target[key][:count] for key in ("boxes", "labels")}
         for target, count in zip(detectors.targets(images, 7), objects, strict=True)
     ]
+    # torchvision's anchor labels are float32, and its objectness loss takes their dtype.
+    loss_of = theirs.rpn.compute_loss
+    theirs.rpn.compute_loss = lambda scores, deltas, labels, targets: loss_of(
+        scores, deltas, [label.double() for label in labels], targets
+    )
     with detectors.same_samples(ours, theirs):
         losses, expected = ours(images, truth), theirs(images, truth)
     assert list(losses) == list(expected)
