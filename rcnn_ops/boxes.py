@@ -13,7 +13,7 @@ import torch
 import torch.fx
 from torch import Tensor
 from torch._C import _is_tracing
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from ._library import CUDA_LOADED
 from ._op import define_op, refuse_quantized
@@ -95,8 +95,9 @@ def widened(boxes: Tensor) -> Tensor:
 
 def _fits_kernel(tensor: Any, dtypes: set[torch.dtype]) -> bool:
     if is_compiling():
-        # On torch 2.11, `is_exporting()` is true under torch.compile too.
-        if torch.compiler._is_exporting_flag or type(tensor) is not Tensor:
+        # On torch 2.11, `is_exporting()` is true under torch.compile too; 2.16 has no such flag.
+        exporting = is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+        if exporting or type(tensor) is not Tensor:
             return False
     elif not isinstance(tensor, Tensor) or _is_tracing() or tensor._python_dispatch:  # type: ignore[attr-defined]
         return False
