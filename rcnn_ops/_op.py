@@ -16,6 +16,7 @@ from ._autograd import Rule, with_autograd
 from ._library import CUDA_LOADED
 
 _LIBRARY = torch.library.Library("rcnn_ops", "FRAGMENT")
+_VALUE_ERROR = "Invalid value: "  # how the messages of csrc/common/check.h's ValueError begin
 
 
 def define_op(
@@ -58,7 +59,12 @@ def define_op(
     def call(*args: Any) -> Any:
         if is_compiling() or _is_tracing():
             return portable(*args) if portable and torch.onnx.is_in_onnx_export() else op(*args)
-        return eager(*args)
+        try:
+            return eager(*args)
+        except RuntimeError as error:
+            if str(error).startswith(_VALUE_ERROR):
+                raise ValueError(*error.args) from None
+            raise
 
     _register_builtin(call, op.name())
     return call

@@ -7,8 +7,12 @@
 namespace rcnn {
 
 using RuntimeError = std::runtime_error;
-using ValueError = std::invalid_argument;
 using IndexError = std::out_of_range;
+
+// torch 2.16 turns this into a RuntimeError, so rcnn_ops/_op.py knows it by its first words.
+struct ValueError : std::invalid_argument {
+  explicit ValueError(const std::string& cause) : invalid_argument("Invalid value: " + cause) {}
+};
 
 template <class Error = RuntimeError, class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
