@@ -31,6 +31,17 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def torchscript_or_skip(monkeypatch):
+    """torch 2.16 has no TorchScript, so there a test is skipped at the line that asks for it."""
+
+    def skip(*args, **kwargs):
+        pytest.skip("this torch has no TorchScript")
+
+    for name in {"script", "trace"} - set(dir(torch.jit)):
+        monkeypatch.setattr(torch.jit, name, skip, raising=False)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Routes the ops to a backend and names it: "cpu", "emulated" or "cuda"."""

@@ -38,7 +38,7 @@ DYNAMIC = [{1: torch.export.Dim.DYNAMIC}] * 3
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        lambda model: torch.jit.script(model),
         torch.fx.symbolic_trace,
         lambda model: torch.jit.trace(model, inputs(60)),
         lambda model: torch.export.export(model, inputs(60), dynamic_shapes=DYNAMIC).module(),
