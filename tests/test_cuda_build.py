@@ -16,9 +16,11 @@ from rcnn_ops import _C
 
 ROOT = Path(__file__).parents[1]
 WIDE_ACCESSES = [  # kernels, and whether they load or store packs
-    (r"(code_boxes|code_boxes_backward|differentiate_\w+|gather_sorted|decode_\w+)<", "LDG"),
-    (r"(code_boxes|code_boxes_backward|differentiate_\w+|gather_sorted|decode_\w+)<", "STG"),
-    (r"(measure_pairs|measure_paired|label_candidates|decide_chunks|select_groups)<", "LDG"),
+    (r"(code_boxes|code_boxes_backward|differentiate_\w+|decode_\w+)<", "LDG"),
+    (r"(code_boxes|code_boxes_backward|differentiate_\w+|decode_\w+)<", "STG"),
+    (r"(sort|merge)_runs<ByScore", "LDG"),
+    (r"(sort|merge)_runs<ByScore", "STG"),
+    (r"(measure_pairs|measure_paired|label_candidates|decide_tiles|select_groups)<", "LDG"),
     (r"(align|align_rotated|pool)_tiles<.*true>|scan_masks|measure_rotated", "LDG"),
     (r"gather_patches<\w+<float>|gather_rotated<float, float>", "STG"),
 ]
