@@ -21,7 +21,7 @@ WIDE_ACCESSES = [  # kernels, and whether they load or store packs
     (r"(sort|merge)_runs<ByScore", "LDG"),
     (r"(sort|merge)_runs<ByScore", "STG"),
     (r"(measure_pairs|measure_paired|label_candidates|decide_tiles|select_groups)<", "LDG"),
-    (r"(align|align_rotated|pool)_tiles<.*true>|scan_masks|measure_rotated", "LDG"),
+    (r"(align|align_rotated)_tiles<.*true>|pool_tiles<[^,]*, true,|scan_masks|measure_rotated", "LDG"),
     (r"gather_patches<\w+<float>|gather_rotated<float, float>", "STG"),
 ]
 
@@ -104,8 +104,7 @@ def test_inner_loops_move_16_bytes_at_a_time_and_divide_no_64_bit_integers():
     codes = {}
     for part in dump("--dump-sass", "--gpu-architecture", "sm_90").split("Function : ")[1:]:
         name = re.sub(r"void |rcnn::|\(anonymous namespace\)::", "", part.partition("\n")[0])
-        if not name.startswith("cub::"):
-            codes[name] = {int(a, 16): text for a, text in re.findall(r"/\*(\w+)\*/ +(.*?);", part)}
+        codes[name] = {int(a, 16): text for a, text in re.findall(r"/\*(\w+)\*/ +(.*?);", part)}
 
     for pattern, access in WIDE_ACCESSES:
         chosen = [code for name, code in codes.items() if re.match(pattern, name)]

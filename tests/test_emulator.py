@@ -152,23 +152,9 @@ def test_warp_intrinsics_follow_cuda_and_pass_over_threads_that_returned(run, re
         ]
 
 
-def test_the_radix_sort_is_stable_and_reads_only_the_chosen_bits(run):
-    integers = torch.randint(-500, 500, (300,), dtype=torch.int32)
-    assert_identical(run("sort_ints", integers), integers[(integers >> 4).argsort(stable=True)])
-    floats = torch.randn(300).bfloat16().float()
-    sorted_floats = run("sort_floats", floats.view(torch.int32)).view(torch.float32)
-    assert_identical(sorted_floats, floats.sort().values)
-
-
 def test_launches_memsets_and_syncs_are_counted(emulator, run):
     assert emulator.counts(lambda: [run("nothing"), run("memset_past_output")]) == (2, 1, 0)
     assert emulator.counts(lambda: run("host_reads_device_memory")) == (1, 0, 1)
-
-
-@pytest.mark.parametrize(("count", "counts"), [(4864, (1, 0, 0)), (4865, (6, 6, 0))])
-def test_a_radix_sort_counts_as_the_operations_that_cub_makes(emulator, run, count, counts):
-    keys = torch.zeros(count, dtype=torch.int32)
-    assert emulator.counts(lambda: run("sort_ints", keys)) == counts
 
 
 def test_kernels_run_from_any_host_thread(run):

@@ -1,6 +1,4 @@
 // Unless a comment says otherwise, a corrected kernel reverses 64 integers with one block of 64.
-#include <cub/device/device_radix_sort.cuh>
-
 #include "common/launch.h"
 #include "common/matrix.h"
 #include "planted.h"
@@ -237,19 +235,6 @@ void run_in_order(const Planted& p, Context& ctx) {
   start<record_order>(p, ctx);
 }
 
-// Sorts the input by its bits from 4 up, read as a Key.
-template <class Key>
-void sort_as(const Planted& p, Context& ctx) {
-  size_t bytes = 0;
-  Key* keys = ctx.scratch<Key>(p.count);
-  const auto sort = [&](void* storage) {
-    cub::DeviceRadixSort::SortPairs(storage, bytes, reinterpret_cast<const Key*>(p.input), keys,
-                                    p.input, p.output, p.count, 4);
-  };
-  sort(nullptr);
-  sort(ctx.scratch<char>(bytes));
-}
-
 }  // namespace
 
 void run(const Planted& p, Context& ctx) {
@@ -286,8 +271,6 @@ void run(const Planted& p, Context& ctx) {
       {"memset_past_output", memset_past_output},
       {"read_fresh_scratch", read_fresh_scratch},
       {"run_in_order", run_in_order},
-      {"sort_ints", sort_as<int>},
-      {"sort_floats", sort_as<float>},
   };
   for (const auto& [name, body] : kernels) {
     if (name == p.kernel) return body(p, ctx);

@@ -17,7 +17,6 @@ namespace {
 
 constexpr size_t kDefaultSharedBytes = 48 << 10;
 constexpr int kMostStaleLoads = 5;
-constexpr size_t kSortTileThreads = 256, kSortBytesAThread = 19 * 4;  // CUB's, on an H100
 
 std::map<const void*, size_t> allowed_shared_bytes;
 
@@ -38,31 +37,6 @@ int launch_bound(const void* function) {
   int count = 0;
   while (static_cast<decltype(kNoOp)*>(function)[-1 - count] == kNoOp) ++count;
   return count / kNoOpsPerThread;
-}
-
-// A key's bits, changed so that they order as an unsigned number.
-uint64_t sortable(const RadixSort& sort, int64_t index) {
-  uint64_t key = 0;
-  std::memcpy(&key, static_cast<const char*>(sort.keys_in) + index * sort.key_bytes,
-              sort.key_bytes);
-  const uint64_t sign = uint64_t{1} << (8 * sort.key_bytes - 1);
-  if (sort.order == RadixSort::kSigned) key ^= sign;
-  if (sort.order == RadixSort::kFloating) key = key > sign ? ~key : key | sign;
-  return key << (64 - sort.end_bit) >> (64 - sort.end_bit) >> sort.begin_bit;
-}
-
-using Permutation = std::vector<std::pair<uint64_t, int64_t>>;  // a sortable key and its index
-
-void permute(const Permutation& order, const void* in, void* out, size_t item_bytes) {
-  const char* from = static_cast<const char*>(in);
-  char* to = static_cast<char*>(out);
-  const size_t bytes = order.size() * item_bytes;
-  check_device_range({from, bytes}, kRead);
-  check_device_range({to, bytes}, kWrite);
-  if (from < to + bytes && to < from + bytes) fault("a radix sort's input and output overlap");
-  for (size_t i = 0; i < order.size(); ++i) {
-    std::memcpy(to + i * item_bytes, from + order[i].second * item_bytes, item_bytes);
-  }
 }
 
 }  // namespace
@@ -111,31 +85,6 @@ uint64_t arrived_value(const volatile void* address, uint64_t latest) {
   const uint64_t value = found->second.front();
   found->second.pop_front();
   return value;
-}
-
-void radix_sort(void* storage, size_t& storage_bytes, const RadixSort& sort) {
-  const size_t needed = 1 + sort.count * (sort.key_bytes + sort.value_bytes);
-  if (!storage) return void(storage_bytes = needed);
-  if (storage_bytes < needed) fault("a radix sort got less storage than it asked for");
-  if (sort.begin_bit < 0 || sort.begin_bit >= sort.end_bit ||
-      sort.end_bit > static_cast<int>(8 * sort.key_bytes)) {
-    fault("a radix sort cannot use bits ", sort.begin_bit, " to ", sort.end_bit);
-  }
-  check_device_range({storage, storage_bytes}, kWrite);
-  check_device_range({sort.keys_in, sort.count * sort.key_bytes}, kRead);
-  Range(storage, storage_bytes).poison();
-  Permutation order(sort.count);
-  for (int64_t i = 0; i < sort.count; ++i) order[i] = {sortable(sort, i), i};
-  std::sort(order.begin(), order.end());
-  permute(order, sort.keys_in, sort.keys_out, sort.key_bytes);
-  if (sort.value_bytes) permute(order, sort.values_in, sort.values_out, sort.value_bytes);
-  // CUB sorts a tile in one launch. Beyond that it clears its counters and its histograms, fills
-  // those and scans them, and then for each 8 bits clears its look-back flags and makes a pass.
-  const int passes = (sort.end_bit - sort.begin_bit + 7) / 8;
-  const size_t widest = std::max({sort.key_bytes, sort.value_bytes, size_t{4}});
-  const bool is_one_tile = size_t(sort.count) <= kSortTileThreads * (kSortBytesAThread / widest);
-  counts.launches += is_one_tile ? 1 : 2 + passes;
-  counts.memsets += is_one_tile ? 0 : 2 + passes;
 }
 
 }  // namespace emulator

@@ -52,17 +52,5 @@ uint64_t arrived_value(const volatile void* address, uint64_t latest);
 
 [[noreturn]] void trap();
 
-// A stable sort on bits [begin_bit, end_bit) of the keys, in the order of their type.
-struct RadixSort {
-  enum Order { kUnsigned, kSigned, kFloating } order;
-  size_t key_bytes, value_bytes;
-  const void *keys_in, *values_in;
-  void *keys_out, *values_out;
-  int64_t count;
-  int begin_bit, end_bit;
-};
-
-void radix_sort(void* storage, size_t& storage_bytes, const RadixSort& sort);
-
 }  // namespace emulator
 #pragma GCC visibility pop
