@@ -17,7 +17,7 @@ COUNTS = {
     "padded_nms": [(2, 0, 0)],
     "roi_align": [(1, 0, 0), (4, 0, 0)],
     "roi_align_of_a_list": [(1, 0, 0), (4, 0, 0)],
-    "roi_pool": [(1, 0, 0), (5, 0, 0)],
+    "roi_pool": [(1, 0, 0), (3, 0, 0)],
     "position_sensitive": [(2, 0, 0), (6, 0, 0)],
     "roi_align_rotated": [(1, 0, 0), (4, 0, 0)],
     "multiscale_roi_align": [(1, 0, 0), (4, 0, 0)],
