@@ -21,8 +21,12 @@ WIDE_ACCESSES = [  # kernels, and whether they load or store packs
     (r"(sort|merge)_runs<ByScore", "LDG"),
     (r"(sort|merge)_runs<ByScore", "STG"),
     (r"(measure_pairs|measure_paired|label_candidates|decide_tiles|select_groups)<", "LDG"),
-    (r"(align|align_rotated)_tiles<.*true>|pool_tiles<[^,]*, true,|scan_masks|measure_rotated", "LDG"),
-    (r"gather_patches<\w+<float>|gather_rotated<float, float>", "STG"),
+    (
+        r"(align|align_rotated)_tiles<.*true>|pool_tiles<[^,]*, true,|scan_masks|measure_rotated",
+        "LDG",
+    ),
+    (r"gather_patches<", "LDG"),
+    (r"gather_patches<|to_channels_last<", "STG"),
 ]
 
 

@@ -56,7 +56,7 @@ class Call final : public Context {
   void* stream() const override;
 
  private:
-  static constexpr int64_t kStackBytes = 32 << 10;  // spares small CPU calls the allocator
+  static constexpr int64_t kStackBytes = 32 << 10;   // spares small CPU calls the allocator
   static constexpr int64_t kScratchAlignment = 128;  // a GPU's cache line
 
   void* allocate(int64_t bytes) override;
