@@ -61,7 +61,7 @@ POOLS = {
     "roi_align": Pool(rcnn_ops.roi_align, 4),
     # With one sample in a bin, few channels take the CPU's direct path.
     "roi_align_once": Pool(partial(rcnn_ops.roi_align, sampling_ratio=1), 4),
-    "roi_pool": Pool(rcnn_ops.roi_pool, 4),
+    "roi_pool": Pool(rcnn_ops.roi_pool, 2),
     "ps_roi_align": Pool(rcnn_ops.ps_roi_align, 2, position_sensitive=True),
     "ps_roi_pool": Pool(rcnn_ops.ps_roi_pool, 2, position_sensitive=True),
     "roi_align_rotated": Pool(rcnn_ops.roi_align_rotated, 4, degrees=30),
