@@ -144,7 +144,6 @@ def test_a_million_boxes_give_the_answer_of_each_tile_of_them():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_million_boxes_need_under_200_mb_on_a_card():
     boxes, scores = clustered_boxes(10**6, image=(11000, 19000)), torch.rand(10**6)
     inputs = boxes.cuda(), scores.cuda()
@@ -156,7 +155,6 @@ def test_a_million_boxes_need_under_200_mb_on_a_card():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_calls_that_compete_for_a_card_from_many_threads_stay_exact():
     """The emulator runs one block at a time, so only here do blocks really wait for each other."""
 
@@ -391,7 +389,6 @@ def test_bad_input_is_named(device, call, error, message):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(RuntimeError, match=r"boxes and scores .* cuda:0 and cpu"):
         nms(sparse_boxes(5).cuda(), torch.rand(5), 0.5)

@@ -125,7 +125,6 @@ def test_a_batch_takes_one_set_of_launches_and_no_sync(emulator, images, count, 
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("count", [500, 20000])
 def test_a_cuda_graph_replays_on_new_scores(count):
     boxes, scores, idxs = (tensor.cuda() for tensor in batch(2, count))
