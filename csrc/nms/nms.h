@@ -34,8 +34,9 @@ struct NmsParams {
   KeyRange taking_part;  // every score by default; see `scores_above`
   int64_t* indices;      // [B, cap], padded with -1
   int64_t* counts;       // [B]
-  int64_t* host_count;   // if not null, gets the count of a single image with a cap above 0 in
-                         // place of `counts`, at the price of a sync on CUDA
+  // If not null, the count goes here, at the price of a sync on CUDA, and `counts` may stay
+  // unwritten. For a single image whose cap is above 0.
+  int64_t* host_count;
 
   RCNN_HD Matrix boxes_of(int64_t image) const { return boxes.advanced(image * image_stride); }
 };

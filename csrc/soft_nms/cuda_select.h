@@ -232,8 +232,9 @@ struct Group {
   }
 };
 
-// A permutation of fewer than 37 * 41 boxes that parts neighbours. Otherwise the best of boxes that
-// come sorted by score would all be in one warp, which proposes only three.
+// Deals neighbouring boxes to different warps: boxes that come sorted by score would otherwise have
+// all their best in one warp, which proposes only three. A step coprime to `count` makes this a
+// permutation, and below 37 * 41 one of those two primes is.
 __device__ int scattered(int slot, int count) { return slot * (count % 37 ? 37 : 41) % count; }
 
 // Runs Soft-NMS on the slots [begin, end), calls `emit(rank, index, score)` for each selected box,

@@ -1,5 +1,5 @@
 // Both stages on CUDA. One launch decodes the candidates: a block for each tile of anchors, once
-// the radix select has found the cuts, or a thread for each class score. NMS follows, and one
+// the radix select has found the cuts, or for a few rows of class scores. NMS follows, and one
 // launch writes the outputs. No launch depends on the data. Bound by launch latency and by the NMS.
 #include "stages/cuda_top.h"
 
